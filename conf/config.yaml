@@ -1,0 +1,40 @@
+# Types, and the defaults of trainer, scaler and exp_manager, are in nemo_optim/training/config.py.
+defaults:
+  - schema
+  - _self_
+  - optim: megatron_fused_adam
+  - model: tiny
+  - data: text
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# Shared by every optimizer. The files in optim/ add the name and that optimizer's own options.
+optim:
+  lr: 1e-3
+  max_norm: ${trainer.gradient_clip_val}
+  sched:
+    name: CosineAnnealing
+    warmup_steps: 20
+    min_lr: 0.0
+
+hydra:
+  # The trainer makes the run folder itself, once the settings have passed its checks.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${first_set:${exp_manager.explicit_log_dir},runs/sweep_${now:%Y-%m-%d_%H-%M-%S}}
+    subdir: ${hydra.job.num}
+  help:
+    template: |
+      Train a GPT with megatron-core and an optimizer from NeMo's registry.
+
+      Change a setting with key=value, add an optimizer option with +optim.key=value,
+      and sweep with -m key=a,b. --cfg job prints the settings without training.
+
+      Groups (group=choice):
+
+      $APP_CONFIG_GROUPS
+      Settings:
+
+      $CONFIG

@@ -1,0 +1,138 @@
+"""The training loop: megatron-core's forward-backward schedule, the optimizer's step, and validation."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from nemo_optim.scaling import GradScaler
+from nemo_optim.training.config import Config
+from nemo_optim.training.data import Corpus, Samples
+from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.optim import build_optimizer, build_schedule
+from nemo_optim.training.report import Record
+
+# A run stops after this many skipped steps in a row that a lower loss scale cannot cure.
+MAX_FUTILE_SKIPS = 20
+
+
+class Trainer:
+    """Trains one model. `steps()` yields a record after each step."""
+
+    def __init__(self, config: Config, corpus: Corpus, model: GPTModel, scaler: GradScaler | None) -> None:
+        self.config, self.corpus, self.model, self.scaler = config, corpus, model, scaler
+        self.optimizer = build_optimizer(config.optim, model)
+        self.schedule = build_schedule(config.optim.get("sched"), self.optimizer, config.trainer.max_steps)
+        self._device = next(model.parameters()).device
+        self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
+        self._micro_batches = self._share // config.model.micro_batch_size
+        self._main_grads = _accumulate_in_fp32(model) if self._micro_batches > 1 else []
+        model.config.grad_scale_func = None if scaler is None else scaler.scale
+
+    def steps(self) -> Iterator[Record]:
+        """Run to `trainer.max_steps`. Raises `TrainingError` if the gradients never become finite."""
+        trainer = self.config.trainer
+        patience = MAX_FUTILE_SKIPS + (0 if self.scaler is None else self.config.scaler.hysteresis - 1)
+        futile = taken = 0
+        for step in range(1, trainer.max_steps + 1):
+            record = self.step(step)
+            if len(self.corpus.val) and (step % trainer.val_check_interval == 0 or step == trainer.max_steps):
+                record.val_loss = self.validate()
+            yield record
+            taken += not record.skipped
+            futile = futile + 1 if record.skipped and self._loss_scale() >= record.loss_scale else 0
+            if futile >= patience or (step == trainer.max_steps and not taken):
+                raise TrainingError(self._why_stuck(record, futile if taken else step))
+
+    def step(self, step: int) -> Record:
+        """One optimizer step on the global batch of that number, counted from 1."""
+        start, shape = time.perf_counter(), self.config.model
+        lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), self._loss_scale()
+        self.model.train()
+        self.optimizer.zero_grad()
+        for grad in self._main_grads:
+            grad.zero_()
+        loss = self._pass(partial(self.corpus.train_samples, shape.seed), step - 1, forward_only=False)
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        outcome = self.optimizer.last_step
+        skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
+        if self.schedule is not None and not skipped:
+            self.schedule.step()
+        speed = shape.global_batch_size * shape.seq_length / (time.perf_counter() - start)
+        return Record(step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed)
+
+    @torch.no_grad()
+    def validate(self) -> float:
+        """The mean loss over `trainer.limit_val_batches` global batches."""
+        batches = self.config.trainer.limit_val_batches
+        source = partial(self.corpus.val_samples, batches * self.config.model.global_batch_size)
+        self.model.eval()
+        return float(torch.stack([self._pass(source, n, forward_only=True) for n in range(batches)]).mean())
+
+    def _pass(
+        self, source: Callable[[Sequence[int]], Samples], batch: int, *, forward_only: bool
+    ) -> torch.Tensor:
+        """Run this rank's share of one global batch through the model, and return its mean loss."""
+        shape = self.config.model
+        first = batch * shape.global_batch_size + parallel_state.get_data_parallel_rank() * self._share
+        samples = torch.from_numpy(source(range(first, first + self._share))).to(self._device)
+        losses = get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=iter(samples.split(shape.micro_batch_size)),
+            model=self.model,
+            num_microbatches=self._micro_batches,
+            seq_length=shape.seq_length,
+            micro_batch_size=shape.micro_batch_size,
+            forward_only=forward_only,
+        )
+        return torch.stack(losses).mean()
+
+    def _loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else self.scaler.get_scale()
+
+    def _why_stuck(self, record: Record, skips: int) -> str:
+        head = f"stopped at step {record.step}: the last {skips} steps all had gradients that are not finite"
+        if self.scaler is None:
+            return f"{head}. The model has diverged: lower optim.lr, or lengthen optim.sched.warmup_steps."
+        return (
+            f"{head}, and the loss scale is {self._loss_scale():g}. If that is high, lower scaler.init_scale "
+            "or scaler.min_scale. If not, lower optim.lr or use trainer.precision=bf16."
+        )
+
+
+def _forward(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Tensor, Callable[..., Any]]:
+    samples = next(batches)
+    tokens, labels = samples[:, :-1], samples[:, 1:]
+    positions = torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
+    return model(tokens, positions, attention_mask=None, labels=labels), _mean_loss
+
+
+def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    loss = token_losses.mean()
+    return loss, loss.detach().clone()  # The schedule divides the first of these in place.
+
+
+def _accumulate_in_fp32(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Sum 16-bit gradients into an fp32 `main_grad`: a 16-bit sum of many micro-batches drops the later ones.
+
+    Returns the buffers, for the caller to zero between steps.
+    """
+
+    def move(param: Any) -> None:
+        param.main_grad.add_(param.grad)
+        param.grad = None
+
+    narrow: list[Any] = [param for param in model.parameters() if param.dtype != torch.float32]
+    for param in narrow:
+        param.main_grad = torch.zeros_like(param, dtype=torch.float32)
+        param.register_post_accumulate_grad_hook(move)
+    return [param.main_grad for param in narrow]

@@ -1,0 +1,114 @@
+"""The command line: Hydra composes the settings, and a user's mistake becomes a short message.
+
+Nothing here loads torch, NeMo or megatron-core until the settings and the data have passed their checks.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_optim.training.config import Config, check, settle_clip
+from nemo_optim.training.data import load_corpus
+from nemo_optim.training.errors import ConfigError, TrainingError, suggest
+from nemo_optim.training.report import check_run_folder
+
+# In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
+CONF = Path(__file__).resolve().parents[1] / "conf"
+
+
+def main() -> None:
+    """Run one job, or each job of a sweep. Exits with 1 if any of them failed."""
+    ConfigStore.instance().store(name="schema", node=Config)
+    OmegaConf.register_new_resolver("first_set", lambda value, default: value or default, replace=True)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors to us instead of printing them.
+    failed = False
+
+    @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+    def job(settings: DictConfig) -> None:
+        nonlocal failed
+        try:
+            _run(settings)
+        except (ConfigError, TrainingError) as error:  # One bad job does not end a sweep.
+            failed = True
+            print(f"error: {error}", file=sys.stderr)
+
+    try:
+        job()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        sys.exit(f"error: {_explain(error)}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+    if failed:
+        sys.exit(1)
+
+
+def _run(settings: DictConfig) -> None:
+    launch = HydraConfig.get()
+    config = _typed(settings)
+    overridden = {override.lstrip("+").partition("=")[0] for override in launch.overrides.task}
+    check(config)
+    settle_clip(config, trainer_overridden="trainer.gradient_clip_val" in overridden)
+    if launch.mode == RunMode.MULTIRUN:
+        print(f"sweep job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
+        config.exp_manager.explicit_log_dir = launch.runtime.output_dir
+    check_run_folder(config.exp_manager.explicit_log_dir)
+    corpus = load_corpus(config)
+
+    from nemo_optim.training.run import run
+
+    run(config, corpus)
+
+
+def _typed(settings: DictConfig) -> Config:
+    """Check against the schema once more: `+key=value` and a user's own file get past Hydra's check."""
+    try:
+        plain = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+    except OmegaConfBaseException as error:
+        raise ConfigError(_explain(error)) from None
+
+
+def _explain(error: BaseException) -> str:
+    """Hydra's or OmegaConf's error as a line or two that name the key and the fix."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        return f"{group}={choice} is not known. {suggest(choice, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read '{error.override}'. Write key=value, and quote a value that has spaces or "
+            "punctuation twice, as in \"data.path='my (1).txt'\"."
+        )
+    cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
+    if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:
+        return str(error).strip()
+    key, parent = str(cause.full_key), cause.parent_node
+    if not isinstance(cause, AttributeError | KeyError) or not isinstance(parent, DictConfig):
+        return f"{key}: {str(cause).splitlines()[0]}. --help lists each setting with its default."
+    prefix = key[: key.rfind(".") + 1]
+    siblings = [f"{prefix}{name!s}" for name in parent if name != "hydra"]
+    if prefix.startswith("optim."):
+        extra = f" To pass it to the optimizer or scheduler anyway, write +{key}=VALUE."
+        return f"{key} is not a setting. {suggest(key, siblings)}{extra}"
+    elsewhere = [name for name in _keys(parent._get_root()) if name.endswith(f".{cause.key}")]
+    return f"{key} is not a setting. {suggest(key, elsewhere or siblings)}"
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every setting under `node`."""
+    for name, child in node.items_ex(resolve=False):
+        if not isinstance(child, DictConfig):
+            yield f"{prefix}{name}"
+        elif name != "hydra":
+            yield from _keys(child, f"{prefix}{name}.")

@@ -1,0 +1,91 @@
+"""The optimizer and its schedule, built through NeMo's registry from an `optim:` block."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from nemo.core.optim.lr_scheduler import AVAILABLE_SCHEDULERS, EPOCH_SCHEDULERS, get_scheduler
+from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS, get_optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nemo_optim import registry
+from nemo_optim.optimizers import MegatronFusedAdam, MixedPrecisionOptimizer
+from nemo_optim.training.errors import ConfigError, suggest
+
+# Both kinds own the unscale, the clip and the skip, and report them in `last_step`.
+SteppingOptimizer = MegatronFusedAdam | MixedPrecisionOptimizer
+
+_WRAPPER_OPTIONS = ("max_norm", "norm_type", "backend")
+_APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))
+
+
+def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOptimizer:
+    """The optimizer that `block` names. One that is not ours is wrapped for masters, clip and skip."""
+    registry.register()
+    name = block["name"]
+    options = {key: value for key, value in block.items() if key not in ("name", "sched")}
+    if name not in AVAILABLE_OPTIMIZERS:
+        raise ConfigError(_why_missing(name))
+    ours = name in registry.OPTIMIZERS
+    wrapper = {} if ours else {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
+    _refuse_unknown("optim", name, options, AVAILABLE_OPTIMIZERS[name])
+    groups = [
+        {"params": [param for param in model.parameters() if param.dim() > 1]},
+        {"params": [param for param in model.parameters() if param.dim() <= 1], "weight_decay": 0.0},
+    ]
+    try:
+        optimizer = get_optimizer(name, **options)(groups)
+        return optimizer if ours else MixedPrecisionOptimizer(optimizer, **wrapper)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"optim: {name} refused its settings: {error}") from None
+
+
+def build_schedule(
+    block: dict[str, Any] | None, optimizer: torch.optim.Optimizer, max_steps: int
+) -> LRScheduler | None:
+    """The scheduler that `optim.sched` names, or `None` for a constant rate."""
+    if block is None:
+        return None
+    name = block["name"]
+    options = {key: value for key, value in block.items() if key != "name" and value is not None}
+    per_step = AVAILABLE_SCHEDULERS.keys() - EPOCH_SCHEDULERS.keys()
+    if name not in per_step:
+        problem = "steps by epochs, and the trainer has none" if name in EPOCH_SCHEDULERS else "is not known"
+        raise ConfigError(f"optim.sched.name={name} {problem}. {suggest(name, per_step)}")
+    _refuse_unknown("optim.sched", name, options, AVAILABLE_SCHEDULERS[name])
+    try:
+        return get_scheduler(name, **{"max_steps": max_steps, **options})(optimizer)
+    except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
+        raise ConfigError(f"optim.sched: {name} refused its settings: {error}") from None
+
+
+def _why_missing(name: str) -> str:
+    if name in _APEX_NAMES:
+        return (
+            f"optim={name} needs NVIDIA's apex and a GPU. Use NVIDIA's PyTorch container, or build apex with "
+            "its CUDA extensions from https://github.com/NVIDIA/apex (the `apex` on PyPI is an unrelated "
+            "package). optim=megatron_fused_adam needs neither."
+        )
+    return f"optim.name={name} is not in NeMo's registry. {suggest(name, AVAILABLE_OPTIMIZERS)}"
+
+
+def _refuse_unknown(block: str, name: str, options: dict[str, Any], cls: Callable[..., object]) -> None:
+    known = _constructor_options(cls)
+    for key in options:
+        if key not in known:
+            raise ConfigError(
+                f"{block}.{key} is not an option of {name}. {suggest(key, known)} "
+                f"To remove it, write '~{block}.{key}'."
+            )
+
+
+def _constructor_options(cls: Any) -> set[str]:
+    """The keywords that a class accepts, following `**kwargs` up to its bases."""
+    names: set[str] = set()
+    for base in cls.__mro__[:-1]:
+        arguments = inspect.signature(base.__init__).parameters.values()
+        names |= {arg.name for arg in arguments if arg.kind not in (arg.VAR_KEYWORD, arg.VAR_POSITIONAL)}
+        if all(arg.kind != arg.VAR_KEYWORD for arg in arguments):
+            break
+    return names - {"self", "params", "optimizer"}

@@ -1,0 +1,44 @@
+"""Keep dependencies' irrelevant notices out of the output, and nothing else."""
+
+import importlib
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nemo_optim.training.report import warn
+
+# The trainer uses neither apex's nor Transformer Engine's layers, nor CUDA graphs, and sends no telemetry.
+_NOISE = (
+    r"Transformer Engine and Apex are not installed"
+    r"|Apex is not installed"
+    r"|full scope is deprecated. Use empty cuda_graph_scope"
+    r"|OneLogger: Setting error_handling_strategy"
+    r"|No exporters were provided"
+)
+
+
+def import_quietly() -> None:
+    """Import NeMo and megatron-core with telemetry off and without the notices above."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    warnings.filterwarnings("ignore", message=_NOISE)
+    # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
+    if logging.lastResort is not None:
+        logging.lastResort.addFilter(_is_signal)
+    for module in ("nemo.core.optim", "megatron.core.models.gpt"):
+        importlib.import_module(module)
+
+
+def _is_signal(record: logging.LogRecord) -> bool:
+    return re.match(_NOISE, record.getMessage()) is None
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show a warning as one line. NeMo reroutes them to its logger, with a source path and a line of code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        yield

@@ -1,0 +1,1 @@
+"""The two passes of a step, measure and update, on each back end."""

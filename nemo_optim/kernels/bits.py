@@ -1,0 +1,57 @@
+"""Masters and 16-bit rounding in plain torch. The compiled back ends must give the same bits."""
+
+import torch
+from torch import Tensor
+
+HALF_ULP = 0x8000
+"""Half the distance between two bf16 values, in units of the last place of fp32."""
+QUIET_NAN = 0x7FC00000
+STEP_STRIDE, MIX1, MIX2 = 0x61C88647, 0x21F0AAAD, 0x735A2D97
+"""Constants of `dither`: the golden ratio, and two multipliers from Wellons's hash prospector."""
+
+
+def read_master(weight: Tensor, master: Tensor) -> Tensor:
+    """The fp32 value that a step starts from. It always rounds to the weight.
+
+    `master` is an fp32 copy, an int16 remainder or the weight itself. A copy that does not round to the
+    weight is out of date, because someone has edited the weight, and gives way to it.
+    """
+    wide = weight.float()
+    if master.dtype == weight.dtype:
+        return wide
+    if master.dtype == torch.int16:
+        joined = (wide.view(torch.int32) + master).view(torch.float32)
+        # A remainder left over from before an edit can carry a zero or an infinity into the NaNs.
+        return torch.where(joined.isnan(), wide, joined)
+    if weight.dtype == torch.float16:
+        current = master.half() == weight
+    else:
+        gap = master.view(torch.int32) - wide.view(torch.int32)
+        current = (gap >= -HALF_ULP) & (gap <= HALF_ULP) & ~master.isnan()  # either rule for ties
+    return torch.where(current, master, wide)
+
+
+def split_master(value: Tensor) -> tuple[Tensor, Tensor]:
+    """An fp32 tensor as the nearest bf16, ties away from zero, and the int16 that restores it."""
+    bits = torch.where(value.isnan(), QUIET_NAN, value.view(torch.int32))
+    high = (bits + HALF_ULP) >> 16
+    return high.short().view(torch.bfloat16), (bits - (high << 16)).short()
+
+
+def dither(index: Tensor, step: Tensor) -> Tensor:
+    """32 random bits, as int64, that depend only on an element's index and the step count."""
+    mask = 0xFFFFFFFF
+    bits = (index + step.long() * STEP_STRIDE) & mask
+    bits = ((bits ^ (bits >> 16)) * MIX1) & mask
+    bits = ((bits ^ (bits >> 15)) * MIX2) & mask
+    return bits ^ (bits >> 15)
+
+
+def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:
+    """Round fp32 to bf16 without bias, given 16 random bits an element.
+
+    Rounding to nearest would drop every change below 0.2%, so a second moment with beta2 = 0.999 would
+    never decay.
+    """
+    bits = torch.where(value.isnan(), QUIET_NAN, value.view(torch.int32))
+    return ((bits + noise.int()) >> 16).short().view(torch.bfloat16)

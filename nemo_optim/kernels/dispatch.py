@@ -1,0 +1,90 @@
+"""Chooses a back end for each device, and runs both passes over tensors on any mix of devices."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.interface import Backend, Batch, Verdict, widest_float
+
+_BACKENDS = {
+    "torch": ("reference", "TorchBackend"),
+    "numba": ("numba_backend", "NumbaBackend"),
+}
+
+
+def resolve_backend(name: str, device: torch.device) -> str:
+    """The back end that a name means on a device. One that cannot run there is refused."""
+    if name == "auto":
+        return _best_backend(device.type)
+    if name not in _BACKENDS:
+        raise ValueError(f"backend must be one of {['auto', *_BACKENDS]}, not {name!r}")
+    if name == "numba" and device.type not in ("cpu", "meta"):
+        raise ValueError(f'backend="numba" runs on the CPU, but a parameter is on {device}. Use backend="auto"')
+    return name
+
+
+@cache
+def _best_backend(device_type: str) -> str:
+    best = {"cpu": "numba"}.get(device_type, "torch")
+    if find_spec(best) is None:
+        warnings.warn(
+            f"{best} is not installed, so steps on {device_type} use the plain torch back end, which is "
+            f'several times slower. Install {best}, or pass backend="torch".',
+            stacklevel=2,
+        )
+        return "torch"
+    return best
+
+
+class Kernels:
+    """The passes of one optimizer. It caches address tables, which a copy or a pickle leaves behind."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self._backends: dict[torch.device, Backend] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Kernels, (self.backend,)
+
+    def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
+        """The sum of squares of the unscaled gradients, on the device of `inv_scale`."""
+        home = inv_scale.device
+        total = None
+        for device, rows in _by_device(grads).items():
+            share = (grads, counted) if rows is None else ([grads[r] for r in rows], [counted[r] for r in rows])
+            part = self._on(device).measure(*share, inv_scale.to(device)).to(widest_float(home)).to(home)
+            total = part if total is None else total + part
+        return torch.zeros((), dtype=widest_float(home), device=home) if total is None else total
+
+    def update(self, batch: Batch, hypers: Tensor, verdict: Verdict) -> None:
+        """Step a batch, unless the verdict is to skip. If any tensor is refused, none is changed."""
+        updates = {
+            device: self._on(device).prepare(batch if rows is None else batch.select(rows))
+            for device, rows in _by_device(batch.weights).items()
+        }
+        for device, update in updates.items():
+            update(hypers.to(widest_float(device)).to(device), verdict.to(device))
+        # Writes through raw addresses are invisible to autograd's check for stale saved tensors.
+        torch.autograd.graph.increment_version(batch.weights)
+
+    def _on(self, device: torch.device) -> Backend:
+        if device not in self._backends:
+            module, name = _BACKENDS[resolve_backend(self.backend, device)]
+            self._backends[device] = getattr(import_module(f"{__package__}.{module}"), name)(device)
+        return self._backends[device]
+
+
+def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int] | None]:
+    """The rows on each device. None stands for all of them."""
+    if len(set(map(Tensor.get_device, tensors))) == 1:
+        return {tensors[0].device: None}
+    rows = defaultdict(list)
+    for row, tensor in enumerate(tensors):
+        rows[tensor.device].append(row)
+    return dict(rows)

@@ -1,0 +1,84 @@
+"""Feeds the CPU kernels and spreads them over torch's number of threads."""
+
+import platform
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+from nemo_optim.kernels import numba_kernels as kernels
+from nemo_optim.kernels.checks import TensorError
+from nemo_optim.kernels.interface import Batch, Update, Verdict
+from nemo_optim.kernels.table import SIZE, MeasureTable, Operands, UpdateTable
+from nemo_optim.kernels.threads import run_on_threads
+
+CHUNK = 1 << 16
+"""Fixed, and summed in a fixed order, so that the norm does not depend on the number of threads."""
+_ELEMENTS_PER_THREAD = 1 << 17
+"""Less work than this does not repay waking a thread."""
+
+
+class NumbaBackend:
+    def __init__(self, device: torch.device) -> None:
+        self._measured = MeasureTable(device, CHUNK)
+        self._updated = UpdateTable(device, CHUNK)
+        self._sums = torch.empty(0, dtype=torch.float64, device=device)
+
+    def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
+        table = self._measured
+        operands = table.refresh(grads, counted)
+        _check_fp16(table, grads)
+        if len(self._sums) != table.chunks:
+            self._sums = self._sums.new_empty(table.chunks)
+        sums = self._sums.numpy()
+        _launch(kernels.measure, table, operands, _view(inv_scale), sums)
+        with np.errstate(all="ignore"):  # NumPy adds, because torch's order depends on its threads
+            return torch.from_numpy(np.asarray(sums.sum()))
+
+    def prepare(self, batch: Batch) -> Update:
+        operands = self._updated.refresh(batch)
+        _check_fp16(self._updated, batch.weights)
+        return partial(self._update, operands)
+
+    def _update(self, operands: Operands, hypers: Tensor, verdict: Verdict) -> None:
+        table = self._updated
+        coefficients = np.empty((len(table.rows), kernels.COEFFICIENTS), dtype=np.float32)
+        kernels.decide(table.rows, hypers.numpy(), _view(verdict.skipped), coefficients)
+        _launch(kernels.update, table, operands, coefficients, _view(verdict.factor), _view(verdict.skipped))
+        operands.write_back()
+
+
+def _launch(kernel: Callable[..., None], table: MeasureTable | UpdateTable, operands: Operands, *args: Any) -> None:
+    def work(keep_alive: Operands, *head: Any, tags: list[Any]) -> None:
+        kernel(*head, *args, *tags)
+
+    threads = min(torch.get_num_threads(), 1 + int(table.rows[:, SIZE].sum()) // _ELEMENTS_PER_THREAD)
+    for run in table.runs:
+        counter = np.array([run.first], dtype=np.int64)
+        tags = [kernels.TAGS[dtype] for dtype in run.dtypes]
+        job = partial(work, operands, table.rows, counter, run.end, CHUNK, tags=tags)
+        run_on_threads(job, min(threads, run.end - run.first))
+
+
+def _view(scalar: Tensor) -> np.ndarray:
+    return scalar.numpy().reshape(1)
+
+
+def _check_fp16(table: MeasureTable | UpdateTable, tensors: list[Tensor]) -> None:
+    if not _converts_fp16() and any(run.dtypes[0] == torch.float16 for run in table.runs):
+        raise TensorError(
+            next(tensor for tensor in tensors if tensor.dtype == torch.float16),
+            'it is fp16, and Numba is compiling for a CPU without F16C instructions. Use backend="torch"',
+        )
+
+
+@cache
+def _converts_fp16() -> bool:
+    """Without the instructions, LLVM calls helper functions that are not there and the process dies."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    return "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")

@@ -1,0 +1,105 @@
+"""The step in plain torch: the definition that the other back ends follow. It runs on any device."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels import bits
+from nemo_optim.kernels.checks import check_batch, check_tensor
+from nemo_optim.kernels.interface import Batch, Update, Verdict, widest_float
+
+_FP32 = torch.finfo(torch.float32)
+_PIECE = {"cpu": 1 << 16, "cuda": 1 << 24}
+"""Elements handled at a time, which bounds the temporaries. Devices that trace a graph get whole tensors."""
+
+
+class _Coefficients(NamedTuple):
+    gain1: Tensor
+    gain2: Tensor
+    eps: Tensor
+    l2: Tensor
+    decay: Tensor
+    step_size: Tensor
+    unbias2: Tensor
+
+
+class TorchBackend:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
+        total = torch.zeros((), dtype=widest_float(self._device), device=self._device)
+        for grad, counts in zip(grads, counted, strict=True):
+            check_tensor(grad, "gradient")
+            for _, (piece,) in _pieces([grad]):
+                total += (piece.float() * inv_scale).square_().sum(dtype=total.dtype) * counts
+        return total
+
+    def prepare(self, batch: Batch) -> Update:
+        check_batch(batch)
+        return partial(_update, batch)
+
+
+def _update(batch: Batch, hypers: Tensor, verdict: Verdict) -> None:
+    for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
+        step = batch.steps[row].add_(~verdict.skipped)
+        coefficients = _decide(hypers[batch.groups[row]], step)
+        for start, piece in _pieces(list(tensors)):
+            _update_piece(piece, batch.offsets[row] + start, step, coefficients, verdict)
+
+
+def _decide(hyper: Tensor, step: Tensor) -> _Coefficients:
+    lr, gain1, gain2, log_beta1, log_beta2, eps, l2, decay = hyper.unbind()
+    step_size = lr / -torch.expm1(step * log_beta1)
+    unbias2 = 1 / torch.sqrt(-torch.expm1(step * log_beta2))
+    return _Coefficients(*(x.float() for x in (gain1, gain2, eps, l2, lr * decay, step_size, unbias2)))
+
+
+def _update_piece(tensors: list[Tensor], start: int, step: Tensor, c: _Coefficients, verdict: Verdict) -> None:
+    weight, grad, exp_avg, exp_avg_sq, master = tensors
+
+    def store(target: Tensor, value: Tensor) -> None:
+        target.copy_(torch.where(verdict.skipped, target, value.to(target.dtype)))
+
+    p, m, v = bits.read_master(weight, master), exp_avg.float(), exp_avg_sq.float()
+    finite = p.clamp(_FP32.min, _FP32.max)  # an infinite weight, such as a mask, must not turn into NaN
+    g = grad.float() * verdict.factor + c.l2 * finite
+    m = _flush((m - c.gain1 * m) + c.gain1 * g)
+    v = _flush((v - c.gain2 * v) + c.gain2 * g * g)
+    p = p - (c.decay * finite + c.step_size * m / (_sqrt(v) * c.unbias2 + c.eps))
+
+    if exp_avg.dtype == torch.bfloat16:
+        index = torch.arange(start, start + p.numel(), device=p.device).view(p.shape)
+        noise = bits.dither(index, step)
+        m, v = bits.round_stochastically(m, noise & 0xFFFF), bits.round_stochastically(v, noise >> 16)
+    store(exp_avg, m)
+    store(exp_avg_sq, v)
+    if master.dtype == torch.int16:
+        p, remainder = bits.split_master(p)
+        store(master, remainder)
+    elif master.dtype != weight.dtype:
+        store(master, p)
+    store(weight, p)
+
+
+def _flush(moment: Tensor) -> Tensor:
+    """Zero what is subnormal. An idle moment would stick there, where a CPU is many times slower."""
+    return torch.where(moment.abs() < _FP32.tiny, 0.0, moment)
+
+
+def _sqrt(value: Tensor) -> Tensor:
+    """The correctly rounded root. torch's fp32 one comes from MKL on x86, and can be one place off."""
+    return value.to(widest_float(value.device)).sqrt().float()
+
+
+def _pieces(tensors: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
+    """Matching slices of tensors of one shape, each with the index of its first element."""
+    size, limit = tensors[0].numel(), _PIECE.get(tensors[0].device.type)
+    if limit is None or size <= limit or not all(tensor.is_contiguous() for tensor in tensors):
+        yield 0, tensors
+        return
+    for start in range(0, size, limit):
+        yield start, [tensor.view(-1)[start : start + limit] for tensor in tensors]

@@ -1,0 +1,213 @@
+"""The address table, through which one kernel call walks many tensors.
+
+A table keeps no tensor alive and trusts nothing from the last step. Every refresh reads each tensor's
+address and layout again, and repeats the slow checks for whatever differs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.checks import TensorError, check_batch, check_step, check_storage, check_tensor
+from nemo_optim.kernels.interface import Batch
+
+# Columns. A row is one tensor, cut into chunks that are numbered through the whole table.
+FIRST_CHUNK, SIZE = 0, 1
+MEASURED, COUNTED = 2, 3
+MEASURE_COLUMNS = 4
+WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MASTER, STEP, GROUP, OFFSET = range(2, 10)
+UPDATE_COLUMNS = 10
+
+_DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
+
+
+class Run(NamedTuple):
+    """Neighbouring chunks with the same dtypes, which one variant of a kernel handles."""
+
+    dtypes: tuple[torch.dtype, ...]
+    first: int
+    end: int
+
+
+@dataclass
+class Operands:
+    """The tensors behind a table's addresses. Hold this for as long as a kernel uses the table."""
+
+    columns: list[list[Tensor]]
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Pairs of a tensor that the kernel is meant to write and the stand-in that it does write."""
+
+    def write_back(self) -> None:
+        for original, copy in self.copies:
+            original.copy_(copy)
+
+
+class _Table:
+    def __init__(self, device: torch.device, chunk: int, width: int) -> None:
+        self.device = device
+        self.chunk = chunk
+        self.rows = np.zeros((0, width), dtype=np.int64)
+        self.runs: list[Run] = []
+        self.chunks = 0
+        self.version = 0
+        """Goes up whenever `rows` changes."""
+        self._layout: list[object] = []
+        self._order = np.zeros(0, dtype=np.int64)
+        self._addresses: dict[int, list[int]] = {}
+
+    def _is_new(self, layout: list[object]) -> bool:
+        if layout == self._layout:
+            return False
+        self._layout = []  # so that a plan which fails half way is never taken for the old one
+        return True
+
+    def _plan(self, sizes: list[int], dtypes: list[tuple[torch.dtype, ...]], numbers: dict[int, list[int]]) -> None:
+        rank = {variant: place for place, variant in enumerate(dict.fromkeys(dtypes))}
+        self._order = np.argsort([rank[variant] for variant in dtypes], kind="stable")
+        self.rows = np.zeros((len(sizes), self.rows.shape[1]), dtype=np.int64)
+        for column, values in {SIZE: sizes, **numbers}.items():
+            self._write(column, values)
+        counts = -(-self.rows[:, SIZE] // self.chunk)
+        self.rows[:, FIRST_CHUNK] = np.cumsum(counts) - counts
+        self.runs, self.chunks, self._addresses = [], 0, {}
+        for variant, members in groupby(range(len(sizes)), key=lambda row: dtypes[self._order[row]]):
+            if length := int(counts[list(members)].sum()):
+                self.runs.append(Run(variant, self.chunks, self.chunks + length))
+                self.chunks += length
+
+    def _point(self, column: int, tensors: list[Tensor], check: Callable[[], None] | None = None) -> None:
+        """Bring one column of addresses up to date."""
+        addresses = list(map(Tensor.data_ptr, tensors))
+        known = self._addresses.get(column) or [-1] * len(tensors)
+        if addresses == known:
+            return
+        for tensor, new, old in zip(tensors, addresses, known, strict=True):
+            if new != old:
+                check_storage(tensor, self.device)
+        if check:
+            check()
+        self._write(column, addresses)
+        self._addresses[column] = addresses
+
+    def _write(self, column: int, values: list[int]) -> None:
+        self.rows[:, column] = np.array(values, dtype=np.int64)[self._order]
+        self.version += 1
+
+    def _copy_as(self, tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+        check_storage(tensor, self.device)
+        if strides is None:
+            return tensor.contiguous()
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+class MeasureTable(_Table):
+    def __init__(self, device: torch.device, chunk: int) -> None:
+        super().__init__(device, chunk, MEASURE_COLUMNS)
+        self._scattered: list[int] = []
+
+    def refresh(self, grads: list[Tensor], counted: list[bool]) -> Operands:
+        layout = [_describe(grads), list(counted)]
+        if self._is_new(layout):
+            for grad in grads:
+                check_tensor(grad, "gradient")
+            self._scattered = [row for row, grad in enumerate(grads) if not _is_dense(grad)]
+            self._plan([g.numel() for g in grads], [(g.dtype,) for g in grads], {COUNTED: list(counted)})
+            self._layout = layout
+        grads = list(grads)
+        for row in self._scattered:
+            grads[row] = self._copy_as(grads[row], None)
+        self._point(MEASURED, grads)
+        return Operands([grads])
+
+
+class UpdateTable(_Table):
+    """A kernel walks a row's five tensors in the order of memory, so they must share one dense layout.
+
+    That is the first moment's. A tensor laid out any other way is stepped through a copy.
+    """
+
+    def __init__(self, device: torch.device, chunk: int) -> None:
+        super().__init__(device, chunk, UPDATE_COLUMNS)
+        self._misfits: list[tuple[int, int, tuple[int, ...]]] = []
+
+    def refresh(self, batch: Batch) -> Operands:
+        layout = [*map(_describe, batch.columns()), list(batch.groups), list(batch.offsets)]
+        if self._is_new(layout):
+            check_batch(batch)
+            self._misfits = _find_misfits(batch)
+            variants = zip(batch.weights, batch.masters, batch.grads, batch.exp_avgs, strict=True)
+            self._plan(
+                [weight.numel() for weight in batch.weights],
+                [tuple(map(_DTYPE, tensors)) for tensors in variants],
+                {GROUP: batch.groups, OFFSET: batch.offsets},
+            )
+            self._layout = layout
+
+        operands = Operands([list(column) for column in batch.columns()])
+        for column, row, strides in self._misfits:
+            tensors = operands.columns[column - WEIGHT]
+            original, tensors[row] = tensors[row], self._copy_as(tensors[row], strides)
+            if column != GRAD:
+                operands.copies.append((original, tensors[row]))
+
+        def check_steps() -> None:
+            for step in batch.steps:
+                check_step(step, self.device)
+
+        self._point(WEIGHT, operands.columns[0], lambda: _check_disjoint(operands.columns[0]))
+        for column, tensors in enumerate(operands.columns[1:], GRAD):
+            self._point(column, tensors)
+        self._point(STEP, batch.steps, check_steps)
+        return operands
+
+
+def _describe(tensors: list[Tensor]) -> object:
+    """All that a kernel assumes about some tensors, their addresses aside."""
+    try:
+        contiguous = list(map(Tensor.is_contiguous, tensors))
+        odd = [] if all(contiguous) else [(t.shape, t.stride()) for t in tensors if not t.is_contiguous()]
+        return list(map(_DTYPE, tensors)), list(map(_NBYTES, tensors)), contiguous, odd
+    except RuntimeError:  # a sparse tensor has no such properties
+        for tensor in tensors:
+            check_tensor(tensor, "gradient", [tensor.dtype])
+        raise
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill a stretch of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _find_misfits(batch: Batch) -> list[tuple[int, int, tuple[int, ...]]]:
+    """The column, row and wanted strides of every tensor that needs a copy."""
+    misfits = []
+    for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
+        if all(tensor.is_contiguous() for tensor in tensors):
+            continue
+        model = torch.empty_like(batch.exp_avgs[row], device="meta")  # dense, and alike if that is dense
+        for column, tensor in enumerate(tensors, WEIGHT):
+            unused = column == MASTER and tensor.dtype == batch.weights[row].dtype
+            axes = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
+            if not unused and any(size > 1 and has != wants for size, has, wants in axes):
+                misfits.append((column, row, model.stride()))
+    return misfits
+
+
+def _check_disjoint(weights: list[Tensor]) -> None:
+    """Two threads must never write one element."""
+    end = 0
+    for weight in sorted(filter(Tensor.numel, weights), key=Tensor.data_ptr):
+        if weight.data_ptr() < end:
+            raise TensorError(
+                weight,
+                "it shares memory with another parameter. Tie weights by using one Parameter in both places",
+            )
+        end = weight.data_ptr() + weight.nbytes

@@ -1,0 +1,83 @@
+"""What the two fused Adams share: their settings, and keeping them on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from nemo_optim.kernels.interface import is_capturing
+from nemo_optim.optimizers.base import ClippingOptimizer
+from nemo_optim.optimizers.hyperparameters import DeviceGroup, check_settings, hyper_table
+
+
+class AdamBase(ClippingOptimizer):
+    def _add_groups(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        bias_correction: bool,
+        betas: Sequence[float],
+        eps: float,
+        adam_w_mode: bool,
+        weight_decay: float,
+        amsgrad: bool,
+        capturable: bool,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "adam_w_mode": adam_w_mode,
+            "weight_decay": weight_decay,
+        }
+        check_settings(defaults | {"amsgrad": amsgrad})
+        self.capturable = bool(capturable)
+        super().__init__(params, defaults | {"betas": tuple(betas)})
+        self._reset_last_step()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            check_settings(param_group)
+            self._check_group(param_group)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        param_group["betas"] = tuple(param_group["betas"])  # a config library's list would not load safely
+        self._mirror_groups()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mirror_groups()
+
+    def _mirror_groups(self) -> None:
+        if self.capturable:
+            device = self._device
+            self.param_groups[:] = [
+                group if isinstance(group, DeviceGroup) else DeviceGroup(group, device)
+                for group in self.param_groups
+            ]
+
+    def _check_capture(self) -> None:
+        mirrored = all(isinstance(group, DeviceGroup) for group in self.param_groups)
+        if not mirrored and is_capturing(self._device):
+            fix = "Do not replace param_groups" if self.capturable else "Pass capturable=True"
+            raise RuntimeError(f"A CUDA graph of this step would freeze the learning rate. {fix}")
+
+    def _hypers(self) -> Tensor:
+        return hyper_table(self.param_groups, self._device)
+
+    def _saved_groups(self) -> list[dict[str, Any]]:
+        """`param_groups` as torch saves them, with each rate as a number."""
+        saved, start = [], 0
+        for group in self.param_groups:
+            end = start + len(group["params"])
+            saved.append({**group, "lr": float(group["lr"]), "params": list(range(start, end))})
+            start = end
+        return saved
+
+    def _load_settings(self, settings: list[dict[str, Any]]) -> None:
+        for group, saved in zip(self.param_groups, settings, strict=True):
+            group.update(saved)

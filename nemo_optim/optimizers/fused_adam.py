@@ -1,0 +1,182 @@
+"""Adam over whole tensors, in two passes."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+from torch.optim.optimizer import ParamsT
+
+from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
+from nemo_optim.kernels.interface import Batch, is_capturing
+from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.base import Gradients, run_closure
+from nemo_optim.optimizers.masters import MASTER_KEYS, MasterPolicy, convert_master, stored_master
+from nemo_optim.optimizers.state_format import read_adam
+
+
+class MegatronFusedAdam(AdamBase):
+    """Adam or AdamW with the overflow check, unscaling, one global clip and fp32 masters fused in.
+
+    The positional arguments are those of apex's FusedAdam. After a step, `last_step.grad_norm` and
+    `last_step.skipped` tell what happened.
+
+    Args:
+        params: Parameters, named parameters or groups. fp32, fp16 and bf16 mix freely.
+        lr: The learning rate.
+        bias_correction: Whether to correct the moments for starting at zero.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        adam_w_mode: Decoupled weight decay. If false, the decay is added to the gradient.
+        weight_decay: The strength of that decay.
+        amsgrad: Must be false.
+        set_grad_none: The default of `zero_grad(set_to_none)`.
+        capturable: Keep every group's settings on the device, so that a step can be captured in a CUDA
+            graph. `group["lr"]` is then a tensor.
+        master_weights: Keep an exact fp32 master of each 16-bit weight.
+        max_norm: The limit on the L2 norm of all gradients together. 0 means no clipping.
+        norm_type: Must be 2.
+        store_param_remainders: Store a bf16 weight's master as its low 16 bits. True unless turned off.
+        model_parallel_group: The tensor and pipeline ranks that share one copy of the model. By default
+            megatron-core's, if it is initialised.
+        tensor_parallel_group: The tensor ranks among those. Needed only for a pipeline outside megatron-core.
+        backend: "auto", "numba", "triton" or "torch".
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = True,
+        *,
+        max_norm: float | None = 0.0,
+        norm_type: float = 2,
+        store_param_remainders: bool | None = None,
+        model_parallel_group: ProcessGroup | None = None,
+        tensor_parallel_group: ProcessGroup | None = None,
+        backend: str = "auto",
+    ) -> None:
+        self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
+        self.set_grad_none = set_grad_none
+        self._masters = MasterPolicy.from_options("master_weights", master_weights, store_param_remainders)
+        self._fitted: object = None
+        """Describes the weights that the state was last made to fit."""
+        self._add_groups(params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
+        """Take one step, or skip it if any rank's gradients are not finite. Returns the closure's result."""
+        loss = run_closure(closure)
+        self._check_capture()
+        found = self._gradients()
+        with torch.no_grad(), self._naming_errors(found.params, found.grads):
+            scale = self._read_scale(grad_scaler)
+            norm = self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
+            verdict = self._decide(norm, scale)
+            self._kernels.update(self._batch(found), self._hypers(), verdict)
+            self._publish(norm, verdict.skipped, scale, grad_scaler)
+        return loss
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def _batch(self, found: Gradients) -> Batch:
+        params = found.params
+        states = list(map(self.state.get, params))
+        weights = [list(map(read, params)) for read in (id, attrgetter("dtype"), Tensor.get_device)]
+        if weights != self._fitted or not all(states):
+            for param, grad in zip(params, found.grads, strict=True):
+                check_weight(param)
+                check_gradient(param, grad)
+            states = [self._fit_state(param) for param in params]
+            self._fitted = weights
+        return Batch(
+            weights=params,
+            grads=found.grads,
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            masters=[s.get("remainder", s.get("master", p)) for s, p in zip(states, params, strict=True)],
+            steps=[state["step"] for state in states],
+            groups=found.groups,
+            offsets=[0] * len(params),
+        )
+
+    def _fit_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Make a parameter's state, or follow its weight to another device or dtype."""
+        state, key = self.state[param], self._masters.key(param.dtype)
+        forms = [name for name in MASTER_KEYS if name in state]
+        if state and state["exp_avg"].device == param.device and forms == ([key] if key else []):
+            return state
+        if is_capturing(param.device):
+            raise RuntimeError(
+                f"The state of {self._name(param)} would be made inside a CUDA graph, and so reset by every "
+                "replay. Run one step that reaches this parameter before the capture"
+            )
+        if not state:
+            state.update(_zero_state(param))
+        for name in ("step", "exp_avg", "exp_avg_sq"):
+            state[name] = state[name].to(param.device)
+        if key:
+            check_storage(param, param.device)
+            state[key] = convert_master(param, stored_master(state), key)
+        for name in forms:
+            if name != key:
+                del state[name]
+        return state
+
+    def _save(self) -> dict[str, Any]:
+        state = {index: dict(self.state[p]) for index, p in enumerate(self._params()) if self.state.get(p)}
+        return {"state": state, "param_groups": self._saved_groups()}
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        saved = read_adam(state_dict, self.param_groups, self._name)
+        if not self._masters.enabled and any(stored_master(e) is not None for e in saved.state.values()):
+            self._warn_once("The state dict's master weights are dropped, because master_weights=False.")
+        self._load_settings(saved.settings)
+        self._fitted = None
+        for param in self._params():
+            entry = saved.state.get(param)
+            if self.capturable and self.state.get(param):
+                self._load_in_place(param, entry)
+            elif entry:
+                self.state[param] = _copy_state(param, entry)
+            else:
+                self.state.pop(param, None)
+
+    def _load_in_place(self, param: Tensor, entry: dict[str, Any] | None) -> None:
+        """A captured graph holds the addresses of this state, so they must not change."""
+        state = self._fit_state(param)
+        source = _copy_state(param, entry) if entry else _zero_state(param)
+        if key := self._masters.key(param.dtype):
+            source[key] = convert_master(param, stored_master(source), key)
+        for name in state.keys() & source.keys():
+            state[name].copy_(source[name])
+
+
+def _zero_state(param: Tensor) -> dict[str, Tensor]:
+    return {
+        "step": torch.zeros((), dtype=torch.float32, device=param.device),
+        "exp_avg": torch.zeros_like(param, dtype=torch.float32),
+        "exp_avg_sq": torch.zeros_like(param, dtype=torch.float32),
+    }
+
+
+def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
+    """The master keeps its saved form until the next step, as the model's weights may be loaded later."""
+    state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
+    for name in ("exp_avg", "exp_avg_sq", *MASTER_KEYS):
+        if name in entry:
+            state[name] = torch.empty_like(param, dtype=MASTER_KEYS.get(name, torch.float32)).copy_(entry[name])
+    return state

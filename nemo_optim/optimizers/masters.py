@@ -1,0 +1,52 @@
+"""How a weight's fp32 master is stored, and moving between the forms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.bits import read_master, split_master
+
+MASTER_KEYS = {"master": torch.float32, "remainder": torch.int16}
+"""The two forms, by their key in a parameter's state."""
+
+
+@dataclass(frozen=True)
+class MasterPolicy:
+    enabled: bool
+    remainders: bool
+
+    @classmethod
+    def from_options(cls, switch: str, enabled: bool, store_param_remainders: bool | None) -> "MasterPolicy":
+        if store_param_remainders and not enabled:
+            raise ValueError(f"store_param_remainders=True stores masters, which {switch}=False forbids")
+        return cls(bool(enabled), store_param_remainders is None or bool(store_param_remainders))
+
+    def key(self, dtype: torch.dtype) -> str | None:
+        """The form for a weight of this dtype, or None if it has no master."""
+        if not self.enabled or dtype == torch.float32:
+            return None
+        return "remainder" if self.remainders and dtype == torch.bfloat16 else "master"
+
+
+def stored_master(state: dict[str, Tensor]) -> Tensor | None:
+    return state.get("master", state.get("remainder"))
+
+
+def convert_master(weight: Tensor, stored: Tensor | None, key: str) -> Tensor:
+    """A weight's master in the form `key`, from what is stored so far.
+
+    Turning an fp32 master into a remainder rewrites the weight where the master lies exactly half way
+    between two bf16 values, because the two forms break that tie differently.
+    """
+    if stored is not None and stored.dtype == MASTER_KEYS[key]:
+        return stored.to(weight.device)
+    if stored is None or (stored.dtype == torch.int16 and weight.dtype != torch.bfloat16):
+        fresh = torch.zeros_like(weight, dtype=MASTER_KEYS[key])
+        return fresh.copy_(weight.detach()) if key == "master" else fresh
+    value = read_master(weight.detach(), stored.to(weight.device))
+    if key == "master":
+        return value
+    rounded, remainder = split_master(value)
+    weight.detach().copy_(rounded)
+    return remainder

@@ -1,0 +1,112 @@
+"""Reads the state dicts of Adam optimizers, ours and others', into one checked form.
+
+Format 1 is torch's layout with a top-level `format_version`. A parameter's entry holds `step`, `exp_avg`,
+`exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16).
+"""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_optim.optimizers.hyperparameters import check_settings
+from nemo_optim.optimizers.masters import MASTER_KEYS
+
+FORMAT_VERSION = 1
+_NOT_SETTINGS = {"params", "param_names", "step", "max_norm"}
+_TORCH_SWITCHES = {"amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"}
+
+
+class SavedAdam(NamedTuple):
+    settings: list[dict[str, Any]]
+    """What to set in each parameter group."""
+    state: dict[Tensor, dict[str, Any]]
+    """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
+
+
+def check_version(state_dict: dict[str, Any]) -> None:
+    if missing := {"state", "param_groups"} - state_dict.keys():
+        raise ValueError(f"This is not an optimizer's state dict: it lacks {sorted(missing)}")
+    if (version := state_dict.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        raise ValueError(
+            f"This state dict has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade nemo-optim"
+        )
+
+
+def pair_up(
+    groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]
+) -> Iterator[tuple[Tensor, Any, dict[str, Any]]]:
+    """Each parameter with its key in the saved state and its saved group."""
+    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved_groups))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"The state dict's groups have {saved_sizes} parameters, but this optimizer's have {sizes}. "
+            "Build the optimizer with the groups that it was saved with"
+        )
+    for group, saved in zip(groups, saved_groups, strict=True):
+        for param, key in zip(group["params"], saved["params"], strict=True):
+            yield param, key, saved
+
+
+def check_shape(param: Tensor, key: str, shape: tuple[int, ...], name: Callable[[Tensor], str]) -> None:
+    if tuple(shape) != tuple(param.shape):
+        raise ValueError(
+            f"The state dict does not fit {name(param)}: the saved {key} has shape {tuple(shape)}, "
+            f"where {tuple(param.shape)} is needed. Nothing was loaded"
+        )
+
+
+def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    result = []
+    for group, saved in zip(groups, saved_groups, strict=True):
+        check_settings({**group, **saved})
+        settings = deepcopy({k: v for k, v in saved.items() if k not in _NOT_SETTINGS | _TORCH_SWITCHES})
+        if "decoupled_weight_decay" in settings:
+            settings["adam_w_mode"] = settings.pop("decoupled_weight_decay")
+            settings["bias_correction"] = True
+        if "lr" in settings:
+            settings["lr"] = float(settings["lr"])
+        result.append(settings)
+    return result
+
+
+def read_adam(state_dict: dict[str, Any], groups: list[dict[str, Any]], name: Callable[[Tensor], str]) -> SavedAdam:
+    """Read our format, torch's Adam and AdamW, apex's FusedAdam, or format 2 of apex's distributed Adam."""
+    if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
+        raise ValueError("This is apex's deprecated format 1. Load it with apex and save it again as format 2")
+    check_version(state_dict)
+    entries, state = state_dict["state"], {}
+    for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):
+        if not (entry := entries.get(key)):
+            continue
+        # torch counts for each parameter, apex's FusedAdam for each group, and its distributed Adam once.
+        step = entry.get("step", entries.get("step", saved_group.get("step")))
+        tensors = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
+        if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+            raise ValueError(
+                f"The saved state of {name(param)} has the keys {sorted(entry)}. "
+                "It is not from an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
+            )
+        tensors |= _read_master(entry, param, name)
+        for role, tensor in tensors.items():
+            check_shape(param, role, tensor.shape, name)
+        state[param] = {"step": float(step), **tensors}
+    return SavedAdam(read_settings(groups, state_dict["param_groups"]), state)
+
+
+def _read_master(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> dict[str, Tensor]:
+    for key, dtype in MASTER_KEYS.items():
+        if key in entry:
+            if entry[key].dtype != dtype:
+                raise ValueError(
+                    f"The saved {key} of {name(param)} is {entry[key].dtype}, not {dtype}. Something cast "
+                    "the state dict after it was saved. Load the original"
+                )
+            return {key: entry[key]}
+    master = entry.get("param")  # apex's distributed Adam
+    if master is None:
+        return {}
+    return {"remainder": master} if master.dtype == torch.int16 else {"master": master.float()}

@@ -1,0 +1,1 @@
+"""Which gradients count, over which process groups, and the collectives between them."""

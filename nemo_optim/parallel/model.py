@@ -1,0 +1,116 @@
+"""How a model is spread over ranks, and so which gradients count towards its norm."""
+
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+def megatron_state() -> ModuleType | None:
+    """megatron-core's process groups, if the caller has imported and initialised them."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    initialised = state is not None and is_distributed() and state.model_parallel_is_initialized()
+    return state if initialised else None
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def group_size(group: ProcessGroup | None) -> int:
+    """Throughout this package, None stands for this rank alone."""
+    return 1 if group is None else group.size()
+
+
+def group_rank(group: ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def check_group(name: str, group: object) -> None:
+    if group is not None and not isinstance(group, ProcessGroup):
+        raise ValueError(f"{name} must be a process group that this rank belongs to, not {group!r}")
+
+
+def is_expert(param: Tensor) -> bool:
+    return not getattr(param, "allreduce", True)
+
+
+@dataclass(frozen=True)
+class NormScope:
+    """The gradients that this rank counts, and the groups over which the counts are summed."""
+
+    counted: list[bool]
+    groups: list[ProcessGroup | None]
+
+    def all_reduce(self, total: Tensor) -> None:
+        for group in self.groups:
+            if group_size(group) > 1:
+                dist.all_reduce(total, group=group)
+
+
+@dataclass(frozen=True)
+class ModelParallelism:
+    """The caller's groups. Where none is given, megatron-core's are looked up at each use."""
+
+    model_group: ProcessGroup | None = None
+    tensor_group: ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        check_group("model_parallel_group", self.model_group)
+        check_group("tensor_parallel_group", self.tensor_group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def group(self) -> ProcessGroup | None:
+        """The tensor and pipeline ranks that hold one copy of the dense model."""
+        if self.model_group is not None:
+            return self.model_group
+        state = megatron_state()
+        return state.get_model_parallel_group() if state else self.tensor_group
+
+    def unique(self, params: list[Tensor]) -> list[bool]:
+        """For each parameter: does this rank count it, among the ranks that hold one copy of the model?"""
+        state = megatron_state()
+        if self.tensor_group is not None or not state:
+            # A lone model_parallel_group is taken to have no pipeline stages.
+            first = group_rank(self.model_group if self.tensor_group is None else self.tensor_group) == 0
+        else:
+            first = state.get_tensor_model_parallel_rank() == 0
+        if not state and is_distributed() and dist.get_world_size() > 1 and any(map(is_expert, params)):
+            raise ValueError(
+                "A parameter has allreduce=False, which marks an expert, but only megatron-core's groups "
+                "can say where the other experts are. Call its initialize_model_parallel() first"
+            )
+        first_expert = state.get_expert_tensor_parallel_rank() == 0 if state else first
+        if first and first_expert:
+            return [not getattr(param, "shared", False) for param in params]
+        return [
+            not getattr(param, "shared", False)
+            and (getattr(param, "tensor_model_parallel", False) or (first_expert if is_expert(param) else first))
+            for param in params
+        ]
+
+    def replicated_scope(self, params: list[Tensor]) -> NormScope:
+        """The scope for gradients that are whole, and equal on all data-parallel ranks."""
+        counted = self.unique(params)
+        state = megatron_state()
+        if not state or not spreads_experts(state):
+            return NormScope(counted, [self.group()])
+        # Experts lie across the data-parallel ranks too: sum over everyone, and count one replica of each.
+        dense = state.get_data_parallel_rank(with_context_parallel=True) == 0
+        expert = state.get_expert_data_parallel_rank() == 0
+        counted = [c and (expert if is_expert(p) else dense) for c, p in zip(counted, params, strict=True)]
+        return NormScope(counted, [dist.group.WORLD])
+
+
+def spreads_experts(state: ModuleType) -> bool:
+    """Whether experts are laid out differently from the dense layers."""
+    return bool(
+        state.get_expert_model_parallel_world_size() > 1
+        or state.get_expert_tensor_parallel_world_size() != state.get_tensor_model_parallel_world_size()
+    )

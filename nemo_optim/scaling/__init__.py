@@ -1,0 +1,1 @@
+"""Loss scalers, and how an optimizer talks to one."""

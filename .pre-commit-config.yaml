@@ -20,7 +20,7 @@ repos:
         pass_filenames: false
       - id: import-direction
         name: import direction
-        entry: .venv/bin/lint-imports --no-cache
+        entry: .venv/bin/lint-imports --no-cache --no-logo
         language: system
         types: [python]
         pass_filenames: false

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from nemo_optim.optimizers import MegatronFusedAdam
+from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     "megatron_fused_adam": MegatronFusedAdam,

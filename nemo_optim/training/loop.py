@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from nemo_optim.scaling import GradScaler
+from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config import Config
 from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import TrainingError

@@ -10,7 +10,8 @@ from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS, get_optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_optim import registry
-from nemo_optim.optimizers import MegatronFusedAdam, MixedPrecisionOptimizer
+from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
+from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.training.errors import ConfigError, suggest
 
 # Both kinds own the unscale, the clip and the skip, and report them in `last_step`.

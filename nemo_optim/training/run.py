@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from nemo_optim.scaling import GradScaler
+from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config import Config, ScalerConfig
 from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
@@ -83,5 +83,5 @@ def _describe(trainer: "Trainer") -> dict[str, str]:
         "precision": _DTYPE_NAMES[dtype] + scale,
         "model": f"{sum(param.numel() for param in params):,} parameters, {shape.num_layers} layers of width "
         f"{shape.hidden_size}, {shape.global_batch_size} x {shape.seq_length} tokens a step",
-        "data": f"{corpus.name}: {len(corpus.train):,} bytes for training, {len(corpus.val):,} for validation",
+        "data": f"{corpus.name}: {len(corpus.train):,} bytes to train on, {len(corpus.val):,} to validate",
     }

@@ -1,0 +1,2 @@
+name: adagrad
+lr: 1e-2

@@ -1,0 +1,33 @@
+"""The library works where there is only torch and Numba, and never pays for NeMo's import."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HEAVY = {"nemo", "megatron", "hydra", "omegaconf", "lightning", "pytorch_lightning"}
+
+
+def loaded_by(code):
+    script = f"{code}\nimport sys\nprint(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return {name.partition(".")[0] for name in done.stdout.split()}
+
+
+def test_the_package_alone_loads_nothing_heavy():
+    assert not loaded_by("import nemo_optim") & {"torch", "numba", *HEAVY}
+
+
+def test_every_public_name_and_a_step_load_no_framework():
+    loaded = loaded_by(
+        "import torch\n"
+        "from nemo_optim import *\n"
+        "weight = torch.ones(4, requires_grad=True)\n"
+        "optimizer, scaler = MegatronFusedAdam([weight], max_norm=1.0), GradScaler('cpu')\n"
+        "scaler.scale(weight.sum()).backward()\n"
+        "scaler.step(optimizer)\n"
+        "assert (weight < 1).all()"
+    )
+    assert not loaded & HEAVY

@@ -15,23 +15,33 @@ from nemo_optim.kernels.interface import Backend, Batch, Verdict, widest_float
 _BACKENDS = {
     "torch": ("reference", "TorchBackend"),
     "numba": ("numba_backend", "NumbaBackend"),
+    "triton": ("triton_backend", "TritonBackend"),
 }
 
 
 def resolve_backend(name: str, device: torch.device) -> str:
     """The back end that a name means on a device. One that cannot run there is refused."""
     if name == "auto":
-        return _best_backend(device.type)
+        name = _best_backend(device.type)
     if name not in _BACKENDS:
         raise ValueError(f"backend must be one of {['auto', *_BACKENDS]}, not {name!r}")
-    if name == "numba" and device.type not in ("cpu", "meta"):
-        raise ValueError(f'backend="numba" runs on the CPU, but a parameter is on {device}. Use backend="auto"')
+    if find_spec(name) is None:
+        raise ValueError(f'backend="{name}" needs the package {name}. Install it, or use backend="auto"')
+    if name != "torch" and device.type != "meta":
+        home = "cpu" if name == "numba" or _interprets_triton() else "cuda"
+        if device.type != home:
+            fix = "Unset TRITON_INTERPRET" if (name, home) == ("triton", "cpu") else 'Use backend="auto"'
+            raise ValueError(f"The {name} back end runs on {home}, but a parameter is on {device}. {fix}")
     return name
+
+
+def _interprets_triton() -> bool:
+    return bool(import_module("triton").knobs.runtime.interpret)
 
 
 @cache
 def _best_backend(device_type: str) -> str:
-    best = {"cpu": "numba"}.get(device_type, "torch")
+    best = {"cpu": "numba", "cuda": "triton"}.get(device_type, "torch")
     if find_spec(best) is None:
         warnings.warn(
             f"{best} is not installed, so steps on {device_type} use the plain torch back end, which is "
@@ -57,7 +67,9 @@ class Kernels:
         home = inv_scale.device
         total = None
         for device, rows in _by_device(grads).items():
-            share = (grads, counted) if rows is None else ([grads[r] for r in rows], [counted[r] for r in rows])
+            share = (
+                (grads, counted) if rows is None else ([grads[r] for r in rows], [counted[r] for r in rows])
+            )
             part = self._on(device).measure(*share, inv_scale.to(device)).to(widest_float(home)).to(home)
             total = part if total is None else total + part
         return torch.zeros((), dtype=widest_float(home), device=home) if total is None else total

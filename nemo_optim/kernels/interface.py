@@ -11,6 +11,8 @@ from torch import Tensor
 # Columns of the hyperparameter table, which has one row for each parameter group.
 LR, GAIN1, GAIN2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
 HYPER_COLUMNS = 8
+COEFFICIENTS = 8
+"""What `decide` leaves for each tensor: the reference's `Coefficients`, then the step count."""
 
 
 def hyper_row(

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nemo_optim.kernels import numba_kernels as kernels
 from nemo_optim.kernels.checks import TensorError
-from nemo_optim.kernels.interface import Batch, Update, Verdict
+from nemo_optim.kernels.interface import COEFFICIENTS, Batch, Update, Verdict
+from nemo_optim.kernels.numba_intrinsics import TAGS
 from nemo_optim.kernels.table import SIZE, MeasureTable, Operands, UpdateTable
 from nemo_optim.kernels.threads import run_on_threads
 
@@ -46,20 +47,22 @@ class NumbaBackend:
 
     def _update(self, operands: Operands, hypers: Tensor, verdict: Verdict) -> None:
         table = self._updated
-        coefficients = np.empty((len(table.rows), kernels.COEFFICIENTS), dtype=np.float32)
+        coefficients = np.empty((len(table.rows), COEFFICIENTS), dtype=np.float32)
         kernels.decide(table.rows, hypers.numpy(), _view(verdict.skipped), coefficients)
         _launch(kernels.update, table, operands, coefficients, _view(verdict.factor), _view(verdict.skipped))
         operands.write_back()
 
 
-def _launch(kernel: Callable[..., None], table: MeasureTable | UpdateTable, operands: Operands, *args: Any) -> None:
+def _launch(
+    kernel: Callable[..., None], table: MeasureTable | UpdateTable, operands: Operands, *args: Any
+) -> None:
     def work(keep_alive: Operands, *head: Any, tags: list[Any]) -> None:
         kernel(*head, *args, *tags)
 
     threads = min(torch.get_num_threads(), 1 + int(table.rows[:, SIZE].sum()) // _ELEMENTS_PER_THREAD)
     for run in table.runs:
         counter = np.array([run.first], dtype=np.int64)
-        tags = [kernels.TAGS[dtype] for dtype in run.dtypes]
+        tags = [TAGS[dtype] for dtype in run.dtypes]
         job = partial(work, operands, table.rows, counter, run.end, CHUNK, tags=tags)
         run_on_threads(job, min(threads, run.end - run.first))
 

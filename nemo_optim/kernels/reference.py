@@ -16,7 +16,7 @@ _PIECE = {"cpu": 1 << 16, "cuda": 1 << 24}
 """Elements handled at a time, which bounds the temporaries. Devices that trace a graph get whole tensors."""
 
 
-class _Coefficients(NamedTuple):
+class Coefficients(NamedTuple):
     gain1: Tensor
     gain2: Tensor
     eps: Tensor
@@ -51,21 +51,21 @@ def _update(batch: Batch, hypers: Tensor, verdict: Verdict) -> None:
             _update_piece(piece, batch.offsets[row] + start, step, coefficients, verdict)
 
 
-def _decide(hyper: Tensor, step: Tensor) -> _Coefficients:
+def _decide(hyper: Tensor, step: Tensor) -> Coefficients:
     lr, gain1, gain2, log_beta1, log_beta2, eps, l2, decay = hyper.unbind()
     step_size = lr / -torch.expm1(step * log_beta1)
     unbias2 = 1 / torch.sqrt(-torch.expm1(step * log_beta2))
-    return _Coefficients(*(x.float() for x in (gain1, gain2, eps, l2, lr * decay, step_size, unbias2)))
+    return Coefficients(*(x.float() for x in (gain1, gain2, eps, l2, lr * decay, step_size, unbias2)))
 
 
-def _update_piece(tensors: list[Tensor], start: int, step: Tensor, c: _Coefficients, verdict: Verdict) -> None:
+def _update_piece(tensors: list[Tensor], start: int, step: Tensor, c: Coefficients, verdict: Verdict) -> None:
     weight, grad, exp_avg, exp_avg_sq, master = tensors
 
     def store(target: Tensor, value: Tensor) -> None:
         target.copy_(torch.where(verdict.skipped, target, value.to(target.dtype)))
 
     p, m, v = bits.read_master(weight, master), exp_avg.float(), exp_avg_sq.float()
-    finite = p.clamp(_FP32.min, _FP32.max)  # an infinite weight, such as a mask, must not turn into NaN
+    finite = torch.where(p.isfinite(), p, 0.0)  # decay must not turn an infinite weight, a mask say, into NaN
     g = grad.float() * verdict.factor + c.l2 * finite
     m = _flush((m - c.gain1 * m) + c.gain1 * g)
     v = _flush((v - c.gain2 * v) + c.gain2 * g * g)

@@ -1,7 +1,7 @@
 """The address table, through which one kernel call walks many tensors.
 
-A table keeps no tensor alive and trusts nothing from the last step. Every refresh reads each tensor's
-address and layout again, and repeats the slow checks for whatever differs.
+A table keeps no tensor alive and trusts no address from the last step. Every refresh reads each tensor's
+address and size again, and repeats the slow checks for whatever differs.
 """
 
 from collections.abc import Callable
@@ -59,7 +59,7 @@ class _Table:
         """Goes up whenever `rows` changes."""
         self._layout: list[object] = []
         self._order = np.zeros(0, dtype=np.int64)
-        self._addresses: dict[int, list[int]] = {}
+        self._known: dict[int, list[int]] = {}
 
     def _is_new(self, layout: list[object]) -> bool:
         if layout == self._layout:
@@ -67,7 +67,9 @@ class _Table:
         self._layout = []  # so that a plan which fails half way is never taken for the old one
         return True
 
-    def _plan(self, sizes: list[int], dtypes: list[tuple[torch.dtype, ...]], numbers: dict[int, list[int]]) -> None:
+    def _plan(
+        self, sizes: list[int], dtypes: list[tuple[torch.dtype, ...]], numbers: dict[int, list[int]]
+    ) -> None:
         rank = {variant: place for place, variant in enumerate(dict.fromkeys(dtypes))}
         self._order = np.argsort([rank[variant] for variant in dtypes], kind="stable")
         self.rows = np.zeros((len(sizes), self.rows.shape[1]), dtype=np.int64)
@@ -75,16 +77,22 @@ class _Table:
             self._write(column, values)
         counts = -(-self.rows[:, SIZE] // self.chunk)
         self.rows[:, FIRST_CHUNK] = np.cumsum(counts) - counts
-        self.runs, self.chunks, self._addresses = [], 0, {}
+        self.runs, self.chunks, self._known = [], 0, {}
         for variant, members in groupby(range(len(sizes)), key=lambda row: dtypes[self._order[row]]):
             if length := int(counts[list(members)].sum()):
                 self.runs.append(Run(variant, self.chunks, self.chunks + length))
                 self.chunks += length
 
-    def _point(self, column: int, tensors: list[Tensor], check: Callable[[], None] | None = None) -> None:
+    def _point(
+        self,
+        column: int,
+        tensors: list[Tensor],
+        addresses: list[int] | None = None,
+        check: Callable[[], None] | None = None,
+    ) -> None:
         """Bring one column of addresses up to date."""
-        addresses = list(map(Tensor.data_ptr, tensors))
-        known = self._addresses.get(column) or [-1] * len(tensors)
+        addresses = addresses or _addresses(tensors)
+        known = self._known.get(column) or [-1] * len(tensors)
         if addresses == known:
             return
         for tensor, new, old in zip(tensors, addresses, known, strict=True):
@@ -93,7 +101,7 @@ class _Table:
         if check:
             check()
         self._write(column, addresses)
-        self._addresses[column] = addresses
+        self._known[column] = addresses
 
     def _write(self, column: int, values: list[int]) -> None:
         self.rows[:, column] = np.array(values, dtype=np.int64)[self._order]
@@ -137,7 +145,12 @@ class UpdateTable(_Table):
         self._misfits: list[tuple[int, int, tuple[int, ...]]] = []
 
     def refresh(self, batch: Batch) -> Operands:
-        layout = [*map(_describe, batch.columns()), list(batch.groups), list(batch.offsets)]
+        # Users handle weights and gradients, so those get a full look. State seldom changes at all: while it
+        # has the same bytes at the same addresses, it is taken to be the same.
+        state = dict(enumerate(batch.columns()[2:], EXP_AVG))
+        addresses = {column: _addresses(tensors) for column, tensors in state.items()}
+        layout = [_describe(batch.weights), _describe(batch.grads), list(batch.groups), list(batch.offsets)]
+        layout += [addresses.copy(), [list(map(_NBYTES, tensors)) for tensors in state.values()]]
         if self._is_new(layout):
             check_batch(batch)
             self._misfits = _find_misfits(batch)
@@ -153,6 +166,7 @@ class UpdateTable(_Table):
         for column, row, strides in self._misfits:
             tensors = operands.columns[column - WEIGHT]
             original, tensors[row] = tensors[row], self._copy_as(tensors[row], strides)
+            addresses.pop(column, None)
             if column != GRAD:
                 operands.copies.append((original, tensors[row]))
 
@@ -160,11 +174,15 @@ class UpdateTable(_Table):
             for step in batch.steps:
                 check_step(step, self.device)
 
-        self._point(WEIGHT, operands.columns[0], lambda: _check_disjoint(operands.columns[0]))
+        self._point(WEIGHT, operands.columns[0], check=lambda: _check_disjoint(operands.columns[0]))
         for column, tensors in enumerate(operands.columns[1:], GRAD):
-            self._point(column, tensors)
-        self._point(STEP, batch.steps, check_steps)
+            self._point(column, tensors, addresses.get(column))
+        self._point(STEP, batch.steps, check=check_steps)
         return operands
+
+
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
 
 def _describe(tensors: list[Tensor]) -> object:

@@ -143,7 +143,8 @@ class ClippingOptimizer(UnscalingOptimizer):
                 seen.add(param)
                 if param.requires_grad:
                     check_weight(param)
-                resolve_backend(self._kernels.backend, param.device)
+        for device in {param.device for param in group["params"]}:
+            resolve_backend(self._kernels.backend, device)
 
     def _gradients(self) -> Gradients:
         found = Gradients([], [], [])

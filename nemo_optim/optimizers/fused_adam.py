@@ -72,7 +72,9 @@ class MegatronFusedAdam(AdamBase):
         self._masters = MasterPolicy.from_options("master_weights", master_weights, store_param_remainders)
         self._fitted: object = None
         """Describes the weights that the state was last made to fit."""
-        self._add_groups(params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable)
+        self._add_groups(
+            params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable
+        )
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
@@ -178,5 +180,7 @@ def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
     state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
     for name in ("exp_avg", "exp_avg_sq", *MASTER_KEYS):
         if name in entry:
-            state[name] = torch.empty_like(param, dtype=MASTER_KEYS.get(name, torch.float32)).copy_(entry[name])
+            state[name] = torch.empty_like(param, dtype=MASTER_KEYS.get(name, torch.float32)).copy_(
+                entry[name]
+            )
     return state

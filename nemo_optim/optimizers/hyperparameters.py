@@ -77,7 +77,9 @@ class DeviceGroup(dict[str, Any]):
         lr, capturing = self["lr"], is_capturing(device)
         self._in_graph |= capturing
         if capturing and lr.device != device:
-            raise RuntimeError(f"lr is a tensor on {lr.device}, which a graph on {device} cannot read. Move it")
+            raise RuntimeError(
+                f"lr is a tensor on {lr.device}, which a graph on {device} cannot read. Move it"
+            )
         if lr is not self._view:
             self._row[LR].copy_(lr.reshape(()))
             if capturing:
@@ -118,7 +120,9 @@ def hyper_table(groups: list[dict[str, Any]], device: torch.device) -> Tensor:
     if all(isinstance(group, DeviceGroup) for group in groups):
         return torch.stack([group.row(device) for group in groups])  # type: ignore[attr-defined]
     rates = [group["lr"] for group in groups]
-    rows = [_row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, rates, strict=True)]
+    rows = [
+        _row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, rates, strict=True)
+    ]
     table = torch.tensor(rows, dtype=widest_float(device), device="cpu").to(device, non_blocking=True)
     for index, lr in enumerate(rates):
         if isinstance(lr, Tensor):

@@ -52,7 +52,9 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         if isinstance(optimizer, ClippingOptimizer):
             raise ValueError(f"{type(optimizer).__name__} has masters and max_norm already. Use it unwrapped")
         if isinstance(optimizer, torch.optim.LBFGS):
-            raise ValueError("LBFGS computes gradients inside its step, out of the wrapper's reach. Use it unwrapped")
+            raise ValueError(
+                "LBFGS computes gradients inside its step, out of the wrapper's reach. Use it unwrapped"
+            )
         self.optimizer = optimizer
         self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
         self._masters: dict[Tensor, Tensor] = {}
@@ -132,7 +134,9 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             return param
         if stored is None or (stored.dtype == torch.int16 and param.dtype != torch.bfloat16):
             state = self.state.get(param, {})  # some optimizers make theirs at once, in the weight's dtype
-            state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in _HALVES})
+            state.update(
+                {k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in _HALVES}
+            )
             stored = param
         self._masters[param] = read_master(param, stored.to(param.device))
         return self._masters[param]
@@ -179,7 +183,11 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
                 state[key] = deepcopy(rest)
         inner = {k: v for k, v in state_dict.items() if k not in ("shapes", "format_version")}
         # torch casts loaded state to the dtype of the parameters, so it is shown fp32 ones that take no memory.
-        wide = {p: p.new_zeros((), dtype=torch.float32).expand(p.shape) for p in self._params() if p.dtype in _HALVES}
+        wide = {
+            p: p.new_zeros((), dtype=torch.float32).expand(p.shape)
+            for p in self._params()
+            if p.dtype in _HALVES
+        }
         with self._replaced(wide):
             self.optimizer.load_state_dict(inner | {"state": state})
         self._masters = masters

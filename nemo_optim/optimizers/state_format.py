@@ -73,10 +73,14 @@ def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any
     return result
 
 
-def read_adam(state_dict: dict[str, Any], groups: list[dict[str, Any]], name: Callable[[Tensor], str]) -> SavedAdam:
+def read_adam(
+    state_dict: dict[str, Any], groups: list[dict[str, Any]], name: Callable[[Tensor], str]
+) -> SavedAdam:
     """Read our format, torch's Adam and AdamW, apex's FusedAdam, or format 2 of apex's distributed Adam."""
     if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
-        raise ValueError("This is apex's deprecated format 1. Load it with apex and save it again as format 2")
+        raise ValueError(
+            "This is apex's deprecated format 1. Load it with apex and save it again as format 2"
+        )
     check_version(state_dict)
     entries, state = state_dict["state"], {}
     for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):

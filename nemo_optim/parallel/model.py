@@ -91,7 +91,10 @@ class ModelParallelism:
             return [not getattr(param, "shared", False) for param in params]
         return [
             not getattr(param, "shared", False)
-            and (getattr(param, "tensor_model_parallel", False) or (first_expert if is_expert(param) else first))
+            and (
+                getattr(param, "tensor_model_parallel", False)
+                or (first_expert if is_expert(param) else first)
+            )
             for param in params
         ]
 

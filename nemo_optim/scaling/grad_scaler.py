@@ -93,7 +93,13 @@ class GradScaler(torch.amp.GradScaler):
         if min_scale is None:
             min_scale = init_scale if isinstance(init_scale, Real) and init_scale < 1 else 1.0
         settings = _Settings(
-            growth_factor, backoff_factor, growth_interval, hysteresis, consecutive_hysteresis, min_scale, max_scale
+            growth_factor,
+            backoff_factor,
+            growth_interval,
+            hysteresis,
+            consecutive_hysteresis,
+            min_scale,
+            max_scale,
         )
         settings.check("init_scale", init_scale)
         super().__init__(torch.device(device).type, float(init_scale), enabled=enabled)
@@ -163,7 +169,9 @@ class GradScaler(torch.amp.GradScaler):
         if "min_scale" not in state_dict:  # torch's scaler has no limits, and may be outside ours
             scale = min(max(scale, self._min_scale), self._max_scale or _FP32.max)
             if scale != state_dict["scale"]:
-                message = f"The loaded scale {state_dict['scale']} is past min_scale or max_scale. Using {scale}."
+                message = (
+                    f"The loaded scale {state_dict['scale']} is past min_scale or max_scale. Using {scale}."
+                )
                 warnings.warn(message, stacklevel=2)
         settings = _Settings(**values)
         settings.check("scale", scale)

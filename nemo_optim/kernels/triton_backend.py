@@ -1,0 +1,72 @@
+"""Launches the GPU kernels: one measure, one decide and one update for each mix of dtypes."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels import triton_kernels as kernels
+from nemo_optim.kernels.interface import COEFFICIENTS, Batch, Update, Verdict
+from nemo_optim.kernels.table import MeasureTable, Operands, UpdateTable
+from nemo_optim.kernels.upload import Upload
+
+KINDS = {
+    torch.float32: kernels.FP32.value,
+    torch.float16: kernels.FP16.value,
+    torch.bfloat16: kernels.BF16.value,
+    torch.int16: kernels.INT16.value,
+}
+# A block gives each of 256 threads (a warp has 64 on AMD) at least eight elements: 16 bytes of bf16.
+MEASURE = {"CHUNK": 1 << 16, "BLOCK": 4096}
+DECIDE = {"BLOCK": 256}
+UPDATE = {"CHUNK": 1 << 14, "BLOCK": 2048}
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+"""Without fused multiply-adds, the update has the same bits as on the CPU."""
+
+
+class TritonBackend:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._measured = MeasureTable(device, MEASURE["CHUNK"])
+        self._updated = UpdateTable(device, UPDATE["CHUNK"])
+        self._measured_upload = Upload(self._measured)
+        self._updated_upload = Upload(self._updated)
+
+    def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
+        table = self._measured
+        with self._on_device():
+            operands = table.refresh(grads, counted)
+            rows, sums = self._measured_upload.current(table.chunks)
+            for run in table.runs:
+                args = (rows, len(table.rows), run.first, inv_scale, sums, KINDS[run.dtypes[0]])
+                launch(kernels.measure, run.end - run.first, *args, **MEASURE)
+            del operands  # the stream orders any reuse of their memory after the launches
+            return sums.sum(dtype=torch.float64)
+
+    def prepare(self, batch: Batch) -> Update:
+        with self._on_device():
+            operands = self._updated.refresh(batch)
+            rows, coefficients = self._updated_upload.current(len(batch.weights) * COEFFICIENTS)
+        return partial(self._update, operands, rows, coefficients)
+
+    def _update(
+        self, operands: Operands, rows: Tensor, coefficients: Tensor, hypers: Tensor, verdict: Verdict
+    ) -> None:
+        count = len(self._updated.rows)
+        with self._on_device():
+            programs = -(-count // DECIDE["BLOCK"])
+            launch(kernels.decide, programs, rows, count, hypers, verdict.skipped, coefficients, **DECIDE)
+            for run in self._updated.runs:
+                args = (rows, count, run.first, coefficients, verdict.factor, verdict.skipped)
+                launch(kernels.update, run.end - run.first, *args, *map(KINDS.get, run.dtypes), **UPDATE)
+            operands.write_back()
+
+    def _on_device(self) -> Any:
+        """Triton launches on the current device's current stream, wherever the tensors are."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+def launch(kernel: Any, programs: int, *args: Any, **constants: int) -> None:
+    kernel[(programs,)](*args, **constants, **OPTIONS)

@@ -4,6 +4,7 @@ import math
 from importlib.util import find_spec
 
 import pytest
+import torch
 from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS
 from omegaconf import OmegaConf
 
@@ -144,6 +145,7 @@ def test_apex_optimizers_say_how_to_get_apex(train, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
 def test_trains_on_the_gpu(train, precision):
     run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2")

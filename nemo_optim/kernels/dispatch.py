@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.interface import Backend, Batch, Verdict, widest_float
+from nemo_optim.kernels.survey import survey
 
 _BACKENDS = {
     "torch": ("reference", "TorchBackend"),
@@ -94,7 +95,7 @@ class Kernels:
 
 def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int] | None]:
     """The rows on each device. None stands for all of them."""
-    if len(set(map(Tensor.get_device, tensors))) == 1:
+    if len(set(survey(tensors).layout.devices)) == 1:
         return {tensors[0].device: None}
     rows = defaultdict(list)
     for row, tensor in enumerate(tensors):

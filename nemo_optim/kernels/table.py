@@ -7,8 +7,7 @@ address and size again, and repeats the slow checks for whatever differs.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from nemo_optim.kernels.checks import TensorError, check_batch, check_step, check_storage, check_tensor
 from nemo_optim.kernels.interface import Batch
+from nemo_optim.kernels.survey import extents, survey
 
 # Columns. A row is one tensor, cut into chunks that are numbered through the whole table.
 FIRST_CHUNK, SIZE = 0, 1
@@ -23,8 +23,6 @@ MEASURED, COUNTED = 2, 3
 MEASURE_COLUMNS = 4
 WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MASTER, STEP, GROUP, OFFSET = range(2, 10)
 UPDATE_COLUMNS = 10
-
-_DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
 
 
 class Run(NamedTuple):
@@ -57,11 +55,11 @@ class _Table:
         self.chunks = 0
         self.version = 0
         """Goes up whenever `rows` changes."""
-        self._layout: list[object] = []
+        self._layout: list[Any] = []
         self._order = np.zeros(0, dtype=np.int64)
         self._known: dict[int, list[int]] = {}
 
-    def _is_new(self, layout: list[object]) -> bool:
+    def _is_new(self, layout: list[Any]) -> bool:
         if layout == self._layout:
             return False
         self._layout = []  # so that a plan which fails half way is never taken for the old one
@@ -91,7 +89,7 @@ class _Table:
         check: Callable[[], None] | None = None,
     ) -> None:
         """Bring one column of addresses up to date."""
-        addresses = addresses or _addresses(tensors)
+        addresses = addresses or list(map(Tensor.data_ptr, tensors))
         known = self._known.get(column) or [-1] * len(tensors)
         if addresses == known:
             return
@@ -120,7 +118,7 @@ class MeasureTable(_Table):
         self._scattered: list[int] = []
 
     def refresh(self, grads: list[Tensor], counted: list[bool]) -> Operands:
-        layout = [_describe(grads), list(counted)]
+        addresses, *layout = *survey(grads), list(counted)
         if self._is_new(layout):
             for grad in grads:
                 check_tensor(grad, "gradient")
@@ -130,7 +128,7 @@ class MeasureTable(_Table):
         grads = list(grads)
         for row in self._scattered:
             grads[row] = self._copy_as(grads[row], None)
-        self._point(MEASURED, grads)
+        self._point(MEASURED, grads, None if self._scattered else addresses)
         return Operands([grads])
 
 
@@ -147,17 +145,17 @@ class UpdateTable(_Table):
     def refresh(self, batch: Batch) -> Operands:
         # Users handle weights and gradients, so those get a full look. State seldom changes at all: while it
         # has the same bytes at the same addresses, it is taken to be the same.
-        state = dict(enumerate(batch.columns()[2:], EXP_AVG))
-        addresses = {column: _addresses(tensors) for column, tensors in state.items()}
-        layout = [_describe(batch.weights), _describe(batch.grads), list(batch.groups), list(batch.offsets)]
-        layout += [addresses.copy(), [list(map(_NBYTES, tensors)) for tensors in state.values()]]
+        weights, grads = survey(batch.weights), survey(batch.grads)
+        state = [[weights.addresses] if c is batch.weights else extents(c) for c in batch.columns()[2:]]
+        addresses = dict(enumerate([weights.addresses, grads.addresses, *(s[0] for s in state)], WEIGHT))
+        layout = [weights.layout, grads.layout, state, list(batch.groups), list(batch.offsets)]
         if self._is_new(layout):
             check_batch(batch)
             self._misfits = _find_misfits(batch)
             variants = zip(batch.weights, batch.masters, batch.grads, batch.exp_avgs, strict=True)
             self._plan(
                 [weight.numel() for weight in batch.weights],
-                [tuple(map(_DTYPE, tensors)) for tensors in variants],
+                [tuple(tensor.dtype for tensor in tensors) for tensors in variants],
                 {GROUP: batch.groups, OFFSET: batch.offsets},
             )
             self._layout = layout
@@ -174,27 +172,12 @@ class UpdateTable(_Table):
             for step in batch.steps:
                 check_step(step, self.device)
 
-        self._point(WEIGHT, operands.columns[0], check=lambda: _check_disjoint(operands.columns[0]))
+        staged = operands.columns[0]
+        self._point(WEIGHT, staged, addresses.get(WEIGHT), check=lambda: _check_disjoint(staged))
         for column, tensors in enumerate(operands.columns[1:], GRAD):
             self._point(column, tensors, addresses.get(column))
         self._point(STEP, batch.steps, check=check_steps)
         return operands
-
-
-def _addresses(tensors: list[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
-
-
-def _describe(tensors: list[Tensor]) -> object:
-    """All that a kernel assumes about some tensors, their addresses aside."""
-    try:
-        contiguous = list(map(Tensor.is_contiguous, tensors))
-        odd = [] if all(contiguous) else [(t.shape, t.stride()) for t in tensors if not t.is_contiguous()]
-        return list(map(_DTYPE, tensors)), list(map(_NBYTES, tensors)), contiguous, odd
-    except RuntimeError:  # a sparse tensor has no such properties
-        for tensor in tensors:
-            check_tensor(tensor, "gradient", [tensor.dtype])
-        raise
 
 
 def _is_dense(tensor: Tensor) -> bool:

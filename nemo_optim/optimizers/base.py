@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from nemo_optim.kernels.checks import TensorError, check_weight
 from nemo_optim.kernels.dispatch import Kernels, resolve_backend
 from nemo_optim.kernels.interface import Verdict
+from nemo_optim.kernels.survey import Surveyed
 from nemo_optim.optimizers.state_format import FORMAT_VERSION
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
@@ -147,7 +148,7 @@ class ClippingOptimizer(UnscalingOptimizer):
             resolve_backend(self._kernels.backend, device)
 
     def _gradients(self) -> Gradients:
-        found = Gradients([], [], [])
+        found = Gradients(Surveyed(), Surveyed(), [])
         for index, group in enumerate(self.param_groups):
             grads = gradients_of(group["params"])
             params = [p for p, grad in zip(group["params"], grads, strict=True) if grad is not None]

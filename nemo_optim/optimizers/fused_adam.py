@@ -1,7 +1,7 @@
 """Adam over whole tensors, in two passes."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
 from nemo_optim.kernels.interface import Batch, is_capturing
+from nemo_optim.kernels.survey import survey
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import Gradients, run_closure
 from nemo_optim.optimizers.masters import MASTER_KEYS, MasterPolicy, convert_master, stored_master
@@ -96,24 +97,23 @@ class MegatronFusedAdam(AdamBase):
 
     def _batch(self, found: Gradients) -> Batch:
         params = found.params
-        states = list(map(self.state.get, params))
-        weights = [list(map(read, params)) for read in (id, attrgetter("dtype"), Tensor.get_device)]
+        states: list[Any] = list(map(self.state.get, params))
+        weights = list(map(id, params)), survey(params).layout
         if weights != self._fitted or not all(states):
             for param, grad in zip(params, found.grads, strict=True):
                 check_weight(param)
                 check_gradient(param, grad)
             states = [self._fit_state(param) for param in params]
             self._fitted = weights
-        return Batch(
-            weights=params,
-            grads=found.grads,
-            exp_avgs=[state["exp_avg"] for state in states],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
-            masters=[s.get("remainder", s.get("master", p)) for s, p in zip(states, params, strict=True)],
-            steps=[state["step"] for state in states],
-            groups=found.groups,
-            offsets=[0] * len(params),
-        )
+        batch = Batch(params, found.grads, [], [], [], [], found.groups, [0] * len(params))
+        for param, state in zip(params, states, strict=True):
+            batch.exp_avgs.append(state["exp_avg"])
+            batch.exp_avg_sqs.append(state["exp_avg_sq"])
+            batch.masters.append(state["remainder"] if "remainder" in state else state.get("master", param))
+            batch.steps.append(state["step"])
+        if all(map(is_, batch.masters, params)):
+            batch.masters = params  # which spares them a second look
+        return batch
 
     def _fit_state(self, param: Tensor) -> dict[str, Tensor]:
         """Make a parameter's state, or follow its weight to another device or dtype."""

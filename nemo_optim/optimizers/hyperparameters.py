@@ -38,7 +38,8 @@ class DeviceGroup(dict[str, Any]):
     """A parameter group whose settings are mirrored on the device as they are assigned.
 
     A replayed CUDA graph runs no Python, so `group["lr"] = x` must itself write to the memory that the
-    graph reads. `group["lr"]` is a tensor: ours, a view of that memory, or the caller's, which each step reads.
+    graph reads. `group["lr"]` is always a tensor: either a view of that memory, or the caller's own, which
+    each step reads.
     """
 
     def __init__(self, group: dict[str, Any], device: torch.device) -> None:
@@ -87,7 +88,8 @@ class DeviceGroup(dict[str, Any]):
         return self._row
 
     def _place(self, device: torch.device) -> None:
-        lr = float(self["lr"]) if self["lr"] is self._view else self["lr"]
+        lr = self["lr"]
+        lr = lr.item() if self._view is not None else lr
         self._row = torch.zeros(HYPER_COLUMNS, dtype=widest_float(device), device=device)
         self._write_settings(self)
         self["lr"] = lr

@@ -182,7 +182,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             if rest := {name: value for name, value in entry.items() if name not in MASTER_KEYS}:
                 state[key] = deepcopy(rest)
         inner = {k: v for k, v in state_dict.items() if k not in ("shapes", "format_version")}
-        # torch casts loaded state to the dtype of the parameters, so it is shown fp32 ones that take no memory.
+        # torch casts loaded state to the dtype of the parameters, so show it fp32 ones that take no memory.
         wide = {
             p: p.new_zeros((), dtype=torch.float32).expand(p.shape)
             for p in self._params()

@@ -121,7 +121,8 @@ class GradScaler(torch.amp.GradScaler):
         record = self._per_optimizer_states[id(optimizer)]
         if record["stage"] is OptState.STEPPED:
             raise RuntimeError("step() has already been called since the last update().")
-        result = optimizer.step(*args, grad_scaler=self, **kwargs)
+        kwargs["grad_scaler"] = self
+        result = optimizer.step(*args, **kwargs)
         record["stage"] = OptState.STEPPED
         return result
 

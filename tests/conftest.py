@@ -1,0 +1,55 @@
+"""Fixtures that run one test on every back end. Those on a GPU carry the `gpu` mark."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.targets import Target
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+INTERPRETED = pytest.param(
+    Target("triton", "cpu"),
+    marks=pytest.mark.skipif(
+        HAS_GPU or (find_spec("triton") is None and not os.environ.get("CI")),
+        reason="Triton is interpreted only where it is installed and there is no GPU",
+    ),
+)
+ON_GPU = pytest.param(Target("triton", "cuda"), marks=pytest.mark.gpu)
+COMPILED = [Target("numba", "cpu"), INTERPRETED, ON_GPU]
+REFERENCE = [Target("torch", "cpu"), pytest.param(Target("torch", "cuda"), marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=REFERENCE + COMPILED, ids=str)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=COMPILED, ids=str)
+def compiled(request):
+    """The back ends that work on raw addresses."""
+    return request.param
+
+
+@pytest.fixture(params=[INTERPRETED], ids=str)
+def interpreted(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")

@@ -5,54 +5,15 @@ python -m scripts.benchmark_step [--model gpt2] [--dtype bf16 fp16 fp32] [--devi
 
 import argparse
 import math
-import platform
-import statistics
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
+from scripts.measuring import describe, interleave
 from scripts.recipes import DTYPES, MODELS, RECIPES, make_params
 
 TRAFFIC = {"bf16": 28, "fp16": 32, "fp32": 32}
 """Bytes that our step moves for a parameter: the gradient twice, and the rest in and out."""
-
-
-def describe(device: str) -> str:
-    if device == "cuda":
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-
-
-def time_once(step: Callable[[], object], device: str) -> tuple[float, float]:
-    """Seconds on the device, and seconds until the call returned."""
-    if device != "cuda":
-        start = time.perf_counter()
-        step()
-        return (time.perf_counter() - start,) * 2
-    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    begin.record()
-    start = time.perf_counter()
-    step()
-    host = time.perf_counter() - start
-    end.record()
-    end.synchronize()
-    return begin.elapsed_time(end) / 1e3, host
-
-
-def interleave(
-    steps: dict[str, Callable[[], object]], device: str, rounds: int
-) -> dict[str, tuple[float, ...]]:
-    """The median times of each step, after three rounds of warm-up."""
-    times = [{name: time_once(step, device) for name, step in steps.items()} for _ in range(3 + rounds)][3:]
-    return {
-        name: tuple(map(statistics.median, zip(*(t[name] for t in times), strict=True))) for name in steps
-    }
 
 
 def memory_pass(device: str) -> tuple[Callable[[], object], int]:

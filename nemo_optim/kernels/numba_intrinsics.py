@@ -1,4 +1,4 @@
-"""What the CPU kernels need and Numba lacks: raw addresses, 16-bit floats, prefetches and an atomic.
+"""How the CPU kernels reach memory: raw addresses, 16-bit floats, prefetches and an atomic.
 
 A tensor's dtype is told by the type of a dummy scalar, its tag, so a kernel compiles once for each mix.
 """
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import float32, int32, int64, types, uint32
+from numba import int32, int64, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
+
+from nemo_optim.kernels.numba_lanes import BITS, FLOAT, Lanes, repeat
 
 TAGS = {
     torch.float32: np.float32(0),
@@ -20,12 +22,54 @@ TAGS = {
 }
 IS_FP32, IS_FP16, IS_BF16, IS_INT16 = range(4)
 _FP32, _FP16, _BF16, _INT16 = types.float32, types.uint8, types.uint16, types.int16
-_F32, _F16, _I16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
+_I16, _I32, _I64 = map(ir.IntType, (16, 32, 64))
+_STORED = {_FP32: ir.FloatType(), _FP16: ir.HalfType(), _BF16: _I16, _INT16: _I16}
+_CACHE_LINE = 64
 
 
-def _element(builder: Any, tag: Any, address: Any, index: Any) -> Any:
-    stored = {_FP32: _F32, _FP16: _F16, _BF16: _I16, _INT16: _I16}[tag]
-    return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index], inbounds=True)
+class _Span(types.Type):
+    """Neighbouring elements of a tensor. The value is the first one's index, and the type has their count."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Span({count})")
+        self.count = count
+
+
+@register_model(_Span)
+class _SpanModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Span) -> None:
+        super().__init__(manager, kind, _I64)
+
+
+def _itemsize(tag: Any) -> int:
+    return 4 if tag == _FP32 else 2
+
+
+def _pointer(builder: Any, tag: Any, address: Any, index: Any, pointee: Any) -> Any:
+    byte = builder.add(address, builder.mul(index, _I64(_itemsize(tag))))
+    return builder.inttoptr(byte, pointee.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def span(_: Any, index: Any, count: Any) -> Any:
+    return _Span(count.literal_value)(int64, count), lambda context, builder, signature, args: args[0]
+
+
+@intrinsic
+def zeros(_: Any, place: Any) -> Any:
+    return Lanes(FLOAT, place.count)(place), lambda *_: Lanes(FLOAT, place.count).vector(None)
+
+
+@intrinsic
+def indices(_: Any, place: Any) -> Any:
+    """The low 32 bits of each element's index."""
+    lanes = Lanes(BITS, place.count)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = repeat(builder, builder.trunc(args[0], _I32), place.count)
+        return builder.add(first, lanes.vector(list(range(place.count))))
+
+    return lanes(place), emit
 
 
 @intrinsic
@@ -35,85 +79,54 @@ def kind(_: Any, tag: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, tag: Any, address: Any, index: Any) -> Any:
-    """An element as fp32. A remainder comes sign-extended, as the bits of the result."""
+def load(_: Any, tag: Any, address: Any, place: Any) -> Any:
+    """Elements as fp32. Remainders come sign-extended, as the bits of the result."""
+    floats, bits = Lanes(FLOAT, place.count), Lanes(BITS, place.count).vector
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load(_element(builder, tag, args[1], args[2]))
+        pointer = _pointer(builder, tag, args[1], args[2], ir.VectorType(_STORED[tag], place.count))
+        value = builder.load(pointer, align=_itemsize(tag))
         if tag == _FP16:
-            return builder.fpext(value, _F32)
+            return builder.fpext(value, floats.vector)
         if tag == _BF16:
-            return builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _F32)
-        return builder.bitcast(builder.sext(value, _I32), _F32) if tag == _INT16 else value
+            value = builder.shl(builder.zext(value, bits), bits([16] * place.count))
+        elif tag == _INT16:
+            value = builder.sext(value, bits)
+        return builder.bitcast(value, floats.vector)
 
-    return float32(tag, int64, int64), emit
+    return floats(tag, int64, place), emit
 
 
 @intrinsic
-def store(_: Any, tag: Any, address: Any, index: Any, value: Any) -> Any:
+def store(_: Any, tag: Any, address: Any, place: Any, value: Any) -> Any:
     """Store fp32. fp16 is rounded, bf16 takes the high half of the bits, and a remainder the low half."""
+    stored, bits = ir.VectorType(_STORED[tag], place.count), Lanes(BITS, place.count).vector
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         value = args[3]
         if tag == _FP16:
-            value = builder.fptrunc(value, _F16)
+            value = builder.fptrunc(value, stored)
         elif tag != _FP32:
-            shift = _I32(16 if tag == _BF16 else 0)
-            value = builder.trunc(builder.lshr(builder.bitcast(value, _I32), shift), _I16)
-        builder.store(value, _element(builder, tag, args[1], args[2]))
+            shift = bits([16 if tag == _BF16 else 0] * place.count)
+            value = builder.trunc(builder.lshr(builder.bitcast(value, bits), shift), stored)
+        builder.store(value, _pointer(builder, tag, args[1], args[2], stored), align=_itemsize(tag))
 
-    return types.void(tag, int64, int64, float32), emit
+    return types.void(tag, int64, place, value), emit
 
 
 @intrinsic
-def prefetch_line(_: Any, tag: Any, address: Any, index: Any) -> Any:
-    """Ask for an element's cache line. An address past the end of a tensor is harmless here."""
+def prefetch(_: Any, tag: Any, address: Any, place: Any) -> Any:
+    """Ask for some elements' cache lines. An address past the end of a tensor is harmless here."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        byte = builder.add(args[1], builder.mul(args[2], args[2].type(4 if tag == _FP32 else 2)))
-        pointer = builder.inttoptr(byte, ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [pointer, _I32(0), _I32(3), _I32(1)])  # a read, of data, into L1
+        byte = ir.IntType(8)
+        shape = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        for offset in range(0, place.count, _CACHE_LINE // _itemsize(tag)):
+            pointer = _pointer(builder, tag, args[1], builder.add(args[2], _I64(offset)), byte)
+            builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # a read, of data, into L1
 
-    return types.void(tag, int64, int64), emit
-
-
-@intrinsic
-def use_widest_vectors(_: Any) -> Any:
-    """LLVM holds back from AVX-512's full width unless the function asks for it."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        # llvmlite's own add() knows no attributes with values.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
-
-    return types.void(), emit
-
-
-@intrinsic
-def bits_of(_: Any, value: Any) -> Any:
-    return uint32(float32), lambda context, builder, signature, args: builder.bitcast(args[0], _I32)
-
-
-@intrinsic
-def from_bits(_: Any, bits: Any) -> Any:
-    return float32(uint32), lambda context, builder, signature, args: builder.bitcast(args[0], _F32)
-
-
-@intrinsic
-def through_fp16(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fpext(builder.fptrunc(args[0], _F16), _F32)
-
-    return float32(float32), emit
-
-
-@intrinsic
-def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fadd(*args, flags=["reassoc"])
-
-    return float32(float32, float32), emit
+    return types.void(tag, int64, place), emit
 
 
 @intrinsic
@@ -122,6 +135,6 @@ def claim(_: Any, counter: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", data, _I64(1), "monotonic")
 
     return int64(counter), emit

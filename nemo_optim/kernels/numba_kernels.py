@@ -1,7 +1,6 @@
 """The CPU kernels. `reference.py` and `bits.py` explain the arithmetic.
 
-No fast-math flag is set, except on the norm's additions: the update is then the same on every CPU, and
-infinities are not assumed away.
+No fast-math flag is set, so results are the same on every CPU and infinities are not assumed away.
 
 Numba's disk cache watches this file alone. After editing one that it imports, delete `__pycache__`.
 """
@@ -13,7 +12,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import float32, int64, uint32
+from numba import float32, int64
 
 from nemo_optim.kernels import interface as hyper
 from nemo_optim.kernels import table
@@ -21,25 +20,25 @@ from nemo_optim.kernels.bits import HALF_ULP, MIX1, MIX2, QUIET_NAN, STEP_STRIDE
 from nemo_optim.kernels.numba_intrinsics import (
     IS_BF16,
     IS_FP16,
-    IS_FP32,
     IS_INT16,
-    add_in_any_order,
-    bits_of,
     claim,
-    from_bits,
+    indices,
     kind,
     load,
-    prefetch_line,
+    prefetch,
+    span,
     store,
-    through_fp16,
-    use_widest_vectors,
+    zeros,
 )
+from nemo_optim.kernels.numba_lanes import add_up, bits_of, from_bits, magnitude, sqrt, through_fp16, where
 
 _MAX, _TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
-# Each pass takes a block of elements at a time, and prefetches the block that lies some way ahead.
-# Squares are summed in fp32 within a block, and in fp64 beyond.
-_MEASURE_BLOCK, _MEASURE_AHEAD = 256, 2048
-_UPDATE_BLOCK, _UPDATE_AHEAD = 64, 512
+_WIDTH = 32
+"""Elements taken at a time. Those left over at the end of a tensor are taken one by one."""
+_MEASURE_BLOCK = 512
+"""Squares are summed in fp32 within a lane of a block, and in fp64 beyond."""
+_MEASURE_AHEAD, _UPDATE_AHEAD = 2048, 512
+"""How many elements ahead each pass prefetches."""
 
 _inline = numba.njit(error_model="numpy", forceinline=True)
 
@@ -67,30 +66,26 @@ def _locate(rows: Any, chunk: int, length: int) -> tuple[int, int, int]:
     return low, start, min(start + length, rows[low, table.SIZE])
 
 
-@_inline
-def _prefetch(tag: Any, address: int, start: int, count: int) -> None:
-    for i in range(0, count, 16 if kind(tag) == IS_FP32 else 32):
-        prefetch_line(tag, address, start + i)
-
-
 @_kernel
 def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums: Any, grad_tag: Any) -> None:
     """Write the sum of squares of each chunk that this thread can claim."""
-    use_widest_vectors()
     unscale = inv_scale[0]
     while True:
         chunk = claim(counter)
         if chunk >= end:
             return
         row, start, stop = _locate(rows, chunk, length)
-        grad, total = rows[row, table.MEASURED], 0.0
-        for block in range(start, stop, _MEASURE_BLOCK):
-            _prefetch(grad_tag, grad, block + _MEASURE_AHEAD, _MEASURE_BLOCK)
-            partial = float32(0)
-            for i in range(block, min(block + _MEASURE_BLOCK, stop)):
-                g = load(grad_tag, grad, i) * unscale
-                partial = add_in_any_order(partial, g * g)
-            total += partial
+        grad, total, rest = rows[row, table.MEASURED], 0.0, stop - (stop - start) % _WIDTH
+        for block in range(start, rest, _MEASURE_BLOCK):
+            partial = zeros(span(block, _WIDTH))
+            for i in range(block, min(block + _MEASURE_BLOCK, rest), _WIDTH):
+                prefetch(grad_tag, grad, span(i + _MEASURE_AHEAD, _WIDTH))
+                g = load(grad_tag, grad, span(i, _WIDTH)) * unscale
+                partial = partial + g * g
+            total += add_up(partial)
+        for i in range(rest, stop):
+            last = load(grad_tag, grad, span(i, 1)) * unscale
+            total += add_up(last * last)
         sums[chunk] = total * rows[row, table.COUNTED]
 
 
@@ -100,9 +95,9 @@ def decide(rows: Any, hypers: Any, skipped: Any, coefficients: Any) -> None:
     if skipped[0]:
         return
     for row in range(len(rows)):
-        step = load(float32(0), rows[row, table.STEP], 0) + float32(1)
-        store(float32(0), rows[row, table.STEP], 0, step)
-        h, c = hypers[rows[row, table.GROUP]], coefficients[row]
+        count = load(float32(0), rows[row, table.STEP], span(0, 1)) + 1
+        store(float32(0), rows[row, table.STEP], span(0, 1), count)
+        h, c, step = hypers[rows[row, table.GROUP]], coefficients[row], add_up(count)
         c[0], c[1], c[2], c[3] = h[hyper.GAIN1], h[hyper.GAIN2], h[hyper.EPS], h[hyper.L2]
         c[4] = h[hyper.LR] * h[hyper.DECAY]
         c[5] = h[hyper.LR] / -math.expm1(step * h[hyper.LOG_BETA1])
@@ -111,50 +106,70 @@ def decide(rows: Any, hypers: Any, skipped: Any, coefficients: Any) -> None:
 
 
 @_inline
-def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, i: int) -> Any:
-    wide = load(weight_tag, weight, i)
+def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, place: Any) -> Any:
+    wide = load(weight_tag, weight, place)
     if kind(master_tag) == kind(weight_tag):
         return wide
-    stored = load(master_tag, master, i)
+    stored = load(master_tag, master, place)
     if kind(master_tag) == IS_INT16:
         joined = from_bits(bits_of(wide) + bits_of(stored))
-        return joined if joined == joined else wide
+        return where(joined == joined, joined, wide)
     if kind(weight_tag) == IS_FP16:
-        return stored if through_fp16(stored) == wide else wide
-    near = uint32(bits_of(stored) - bits_of(wide) + uint32(HALF_ULP)) <= uint32(2 * HALF_ULP)
-    return stored if near & (stored == stored) else wide
+        return where(through_fp16(stored) == wide, stored, wide)
+    near = bits_of(stored) - bits_of(wide) + HALF_ULP <= 2 * HALF_ULP
+    return where(near & (stored == stored), stored, wide)
 
 
 @_inline
-def _nudge(value: Any, amount: Any) -> Any:
-    """Add to the bits of a number, so that dropping their low half rounds it."""
-    return from_bits(bits_of(value) + uint32(amount)) if value == value else from_bits(QUIET_NAN)
+def _roundable(value: Any) -> Any:
+    """The bits of a number, to be rounded by adding to them and dropping their low half."""
+    return where(value == value, bits_of(value), QUIET_NAN)
 
 
 @_inline
-def _write_master(weight_tag: Any, weight: int, master_tag: Any, master: int, i: int, p: Any) -> None:
+def _write_master(weight_tag: Any, weight: int, master_tag: Any, master: int, place: Any, p: Any) -> None:
+    bits = _roundable(p)
     if kind(master_tag) == IS_INT16:
-        store(master_tag, master, i, _nudge(p, 0))
-        p = _nudge(p, HALF_ULP)
+        store(master_tag, master, place, from_bits(bits))
+        p = from_bits(bits + HALF_ULP)
     else:
         if kind(master_tag) != kind(weight_tag):
-            store(master_tag, master, i, p)
+            store(master_tag, master, place, p)
         if kind(weight_tag) == IS_BF16:
-            p = _nudge(p, uint32(HALF_ULP - 1) + ((bits_of(p) >> uint32(16)) & uint32(1)))
-    store(weight_tag, weight, i, p)
+            p = from_bits(bits + (HALF_ULP - 1) + ((bits >> 16) & 1))
+    store(weight_tag, weight, place, p)
 
 
 @_inline
-def _dither(key: int) -> Any:
-    bits = uint32(key)
-    bits = uint32((bits ^ (bits >> uint32(16))) * uint32(MIX1))
-    bits = uint32((bits ^ (bits >> uint32(15))) * uint32(MIX2))
-    return uint32(bits ^ (bits >> uint32(15)))
+def _dither(bits: Any) -> Any:
+    bits = (bits ^ (bits >> 16)) * MIX1
+    bits = (bits ^ (bits >> 15)) * MIX2
+    return bits ^ (bits >> 15)
 
 
 @_inline
 def _flush(moment: Any) -> Any:
-    return float32(0) if abs(moment) < _TINY else moment
+    return where(magnitude(moment) < _TINY, 0, moment)
+
+
+@_inline
+def _update_span(tags: Any, addresses: Any, numbers: Any, place: Any) -> None:
+    weight_tag, master_tag, grad_tag, moment_tag = tags
+    weight, master, grad, exp_avg, exp_avg_sq = addresses
+    factor, gain1, gain2, eps, l2, decay, step_size, unbias2, key = numbers
+    p = _read_master(weight_tag, weight, master_tag, master, place)
+    m, v = load(moment_tag, exp_avg, place), load(moment_tag, exp_avg_sq, place)
+    finite = where(magnitude(p) <= _MAX, p, 0)
+    g = load(grad_tag, grad, place) * factor + l2 * finite
+    m = _flush((m - gain1 * m) + gain1 * g)
+    v = _flush((v - gain2 * v) + gain2 * g * g)
+    p = p - (decay * finite + step_size * m / (sqrt(v) * unbias2 + eps))
+    if kind(moment_tag) == IS_BF16:
+        noise = _dither(indices(place) + key)
+        m, v = from_bits(_roundable(m) + (noise & 0xFFFF)), from_bits(_roundable(v) + (noise >> 16))
+    store(moment_tag, exp_avg, place, m)
+    store(moment_tag, exp_avg_sq, place, v)
+    _write_master(weight_tag, weight, master_tag, master, place, p)
 
 
 @_kernel
@@ -174,8 +189,7 @@ def update(
     """Step each chunk that this thread can claim."""
     if skipped[0]:
         return
-    use_widest_vectors()
-    factor = grad_factor[0]
+    tags = weight_tag, master_tag, grad_tag, moment_tag
     while True:
         chunk = claim(counter)
         if chunk >= end:
@@ -184,27 +198,18 @@ def update(
         r, c = rows[row], coefficients[row]
         weight, grad, master = r[table.WEIGHT], r[table.GRAD], r[table.MASTER]
         exp_avg, exp_avg_sq = r[table.EXP_AVG], r[table.EXP_AVG_SQ]
-        gain1, gain2, eps, l2, decay, step_size, unbias2 = c[0], c[1], c[2], c[3], c[4], c[5], c[6]
+        addresses = weight, master, grad, exp_avg, exp_avg_sq
         key = r[table.OFFSET] + int64(c[7]) * STEP_STRIDE
-        for block in range(start, stop, _UPDATE_BLOCK):
-            ahead = block + _UPDATE_AHEAD
-            _prefetch(weight_tag, weight, ahead, _UPDATE_BLOCK)
-            _prefetch(grad_tag, grad, ahead, _UPDATE_BLOCK)
-            _prefetch(moment_tag, exp_avg, ahead, _UPDATE_BLOCK)
-            _prefetch(moment_tag, exp_avg_sq, ahead, _UPDATE_BLOCK)
+        numbers = grad_factor[0], c[0], c[1], c[2], c[3], c[4], c[5], c[6], key
+        rest = stop - (stop - start) % _WIDTH
+        for i in range(start, rest, _WIDTH):
+            ahead = span(i + _UPDATE_AHEAD, _WIDTH)
+            prefetch(weight_tag, weight, ahead)
+            prefetch(grad_tag, grad, ahead)
+            prefetch(moment_tag, exp_avg, ahead)
+            prefetch(moment_tag, exp_avg_sq, ahead)
             if kind(master_tag) != kind(weight_tag):
-                _prefetch(master_tag, master, ahead, _UPDATE_BLOCK)
-            for i in range(block, min(block + _UPDATE_BLOCK, stop)):
-                p = _read_master(weight_tag, weight, master_tag, master, i)
-                m, v = load(moment_tag, exp_avg, i), load(moment_tag, exp_avg_sq, i)
-                finite = p if abs(p) <= _MAX else float32(0)
-                g = load(grad_tag, grad, i) * factor + l2 * finite
-                m = _flush((m - gain1 * m) + gain1 * g)
-                v = _flush((v - gain2 * v) + gain2 * g * g)
-                p = p - (decay * finite + step_size * m / (np.sqrt(v) * unbias2 + eps))
-                if kind(moment_tag) == IS_BF16:
-                    noise = _dither(key + i)
-                    m, v = _nudge(m, noise & uint32(0xFFFF)), _nudge(v, noise >> uint32(16))
-                store(moment_tag, exp_avg, i, m)
-                store(moment_tag, exp_avg_sq, i, v)
-                _write_master(weight_tag, weight, master_tag, master, i, p)
+                prefetch(master_tag, master, ahead)
+            _update_span(tags, addresses, numbers, span(i, _WIDTH))
+        for i in range(rest, stop):
+            _update_span(tags, addresses, numbers, span(i, 1))

@@ -51,7 +51,8 @@ def test_closure_and_hooks():
     optimizer.load_state_dict(optimizer.state_dict())
     assert float(optimizer.last_step.grad_norm) == pytest.approx(3**0.5)
     assert ", ".join(calls) == (
-        "pre step, closure, post step, pre state_dict, post state_dict, pre load_state_dict, post load_state_dict"
+        "pre step, closure, post step, pre state_dict, post state_dict, "
+        "pre load_state_dict, post load_state_dict"
     )
 
 

@@ -1,0 +1,156 @@
+"""Vectors for Numba, with the usual operators. A scalar operand is repeated in every lane.
+
+Left to vectorise a loop, LLVM takes one register at a time and tests the pointers for overlap. The update's
+long chain of dependent operations then leaves an AVX2 core idle for much of the time. A vector several
+registers wide runs that many chains side by side.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+FLOAT, BITS, MASK = "float", "bits", "mask"
+"""fp32; 32 bits without a sign; the result of a comparison."""
+_ELEMENTS = {FLOAT: ir.FloatType(), BITS: ir.IntType(32), MASK: ir.IntType(1)}
+_SCALARS = {FLOAT: types.float32, BITS: types.uint32}
+_INSTRUCTIONS = {
+    operator.add: {FLOAT: "fadd", BITS: "add"},
+    operator.sub: {FLOAT: "fsub", BITS: "sub"},
+    operator.mul: {FLOAT: "fmul", BITS: "mul"},
+    operator.truediv: {FLOAT: "fdiv"},
+    operator.and_: {BITS: "and_", MASK: "and_"},
+    operator.xor: {BITS: "xor"},
+    operator.rshift: {BITS: "lshr"},
+}
+_COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.eq: "=="}
+
+
+class Lanes(types.Type):
+    def __init__(self, element: str, count: int) -> None:
+        super().__init__(f"Lanes({element}, {count})")
+        self.element, self.count = element, count
+
+    @property
+    def vector(self) -> Any:
+        return ir.VectorType(_ELEMENTS[self.element], self.count)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, lanes.vector)
+
+
+def repeat(builder: Any, scalar: Any, count: int) -> Any:
+    index = ir.IntType(32)
+    first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, count)(None))
+
+
+def _first_lanes(*kinds: Any) -> Lanes | None:
+    return next((kind for kind in kinds if isinstance(kind, Lanes)), None)
+
+
+def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    lanes = _first_lanes(*kinds)
+    assert lanes is not None
+    return [
+        value
+        if isinstance(kind, Lanes)
+        else repeat(builder, context.cast(builder, value, kind, _SCALARS[lanes.element]), lanes.count)
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+def _define(function: Callable[..., Any]) -> None:
+    def result(left, right):  # type: ignore[no-untyped-def]  # Numba cannot copy annotations
+        lanes = _first_lanes(left, right)
+        return Lanes(MASK, lanes.count) if lanes and function in _COMPARISONS else lanes
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = _operands(context, builder, signature.args, args)
+        if function not in _COMPARISONS:
+            return getattr(builder, _INSTRUCTIONS[function][signature.return_type.element])(*operands)
+        is_float = operands[0].type.element == _ELEMENTS[FLOAT]
+        return (builder.fcmp_ordered if is_float else builder.icmp_unsigned)(
+            _COMPARISONS[function], *operands
+        )
+
+    type_callable(function)(lambda context: result)
+    for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *kinds)(emit)
+
+
+for _function in (*_INSTRUCTIONS, *_COMPARISONS):
+    _define(_function)
+
+
+@intrinsic
+def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(args[0], *_operands(context, builder, signature.args[1:], args[1:]))
+
+    lanes = _first_lanes(chosen, other)
+    return lanes and (lanes(mask, chosen, other), emit)
+
+
+def _call(name: str) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = args[0].type
+        kind, symbol = ir.FunctionType(vector, [vector]), f"llvm.{name}.v{vector.count}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), args)
+
+    return emit
+
+
+def _bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], signature.return_type.vector)
+
+
+@intrinsic
+def sqrt(_: Any, value: Any) -> Any:
+    return value(value), _call("sqrt")
+
+
+@intrinsic
+def magnitude(_: Any, value: Any) -> Any:
+    return value(value), _call("fabs")
+
+
+@intrinsic
+def bits_of(_: Any, value: Any) -> Any:
+    return Lanes(BITS, value.count)(value), _bitcast
+
+
+@intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    return Lanes(FLOAT, bits.count)(bits), _bitcast
+
+
+@intrinsic
+def through_fp16(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(
+            builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), value.count)), value.vector
+        )
+
+    return value(value), emit
+
+
+@intrinsic
+def add_up(_: Any, value: Any) -> Any:
+    """The sum of a power of two of lanes, in fp64 and in a fixed order."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        index, total = ir.IntType(32), builder.fpext(args[0], ir.VectorType(ir.DoubleType(), value.count))
+        while half := total.type.count // 2:
+            picks = (ir.VectorType(index, half)(list(range(first, first + half))) for first in (0, half))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, pick) for pick in picks))
+        return builder.extract_element(total, index(0))
+
+    return types.float64(value), emit

@@ -15,7 +15,13 @@ from nemo_optim.kernels.interface import Batch, is_capturing
 from nemo_optim.kernels.survey import survey
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import Gradients, run_closure
-from nemo_optim.optimizers.masters import MASTER_KEYS, MasterPolicy, convert_master, stored_master
+from nemo_optim.optimizers.masters import (
+    MASTER_KEYS,
+    MasterPolicy,
+    convert_master,
+    empty_state,
+    stored_master,
+)
 from nemo_optim.optimizers.state_format import read_adam
 
 
@@ -170,8 +176,8 @@ class MegatronFusedAdam(AdamBase):
 def _zero_state(param: Tensor) -> dict[str, Tensor]:
     return {
         "step": torch.zeros((), dtype=torch.float32, device=param.device),
-        "exp_avg": torch.zeros_like(param, dtype=torch.float32),
-        "exp_avg_sq": torch.zeros_like(param, dtype=torch.float32),
+        "exp_avg": empty_state(param).zero_(),
+        "exp_avg_sq": empty_state(param).zero_(),
     }
 
 
@@ -180,7 +186,5 @@ def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
     state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
     for name in ("exp_avg", "exp_avg_sq", *MASTER_KEYS):
         if name in entry:
-            state[name] = torch.empty_like(param, dtype=MASTER_KEYS.get(name, torch.float32)).copy_(
-                entry[name]
-            )
+            state[name] = empty_state(param, MASTER_KEYS.get(name, torch.float32)).copy_(entry[name])
     return state

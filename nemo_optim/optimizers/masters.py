@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master, split_master
+from nemo_optim.kernels.pages import with_huge_pages
 
 MASTER_KEYS = {"master": torch.float32, "remainder": torch.int16}
 """The two forms, by their key in a parameter's state."""
@@ -29,6 +30,10 @@ class MasterPolicy:
         return "remainder" if self.remainders and dtype == torch.bfloat16 else "master"
 
 
+def empty_state(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return with_huge_pages(torch.empty_like(weight, dtype=dtype))
+
+
 def stored_master(state: dict[str, Tensor]) -> Tensor | None:
     return state.get("master", state.get("remainder"))
 
@@ -42,8 +47,8 @@ def convert_master(weight: Tensor, stored: Tensor | None, key: str) -> Tensor:
     if stored is not None and stored.dtype == MASTER_KEYS[key]:
         return stored.to(weight.device)
     if stored is None or (stored.dtype == torch.int16 and weight.dtype != torch.bfloat16):
-        fresh = torch.zeros_like(weight, dtype=MASTER_KEYS[key])
-        return fresh.copy_(weight.detach()) if key == "master" else fresh
+        fresh = empty_state(weight, MASTER_KEYS[key])
+        return fresh.copy_(weight.detach()) if key == "master" else fresh.zero_()
     value = read_master(weight.detach(), stored.to(weight.device))
     if key == "master":
         return value

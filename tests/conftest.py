@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.support.ranks import Ranks
 from tests.support.targets import Target
 
 HAS_GPU = torch.cuda.is_available()
@@ -43,6 +44,13 @@ def interpreted(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(autouse=True)

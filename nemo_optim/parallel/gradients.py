@@ -1,10 +1,142 @@
-"""Where a parameter's gradient is kept."""
+"""Where a parameter's gradient is kept, and completing whole gradients across ranks before a step."""
 
-from collections.abc import Iterable
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from numbers import Real
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_optim.kernels.checks import TensorError, check_gradient
+from nemo_optim.parallel.model import (
+    check_group,
+    default_data_group,
+    expert_data_group,
+    group_size,
+    is_expert,
+    megatron_state,
+)
 
 
 def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
     """`main_grad` where Megatron's DDP wrapper has set it, and `.grad` otherwise."""
     return [p.grad if (main := getattr(p, "main_grad", None)) is None else main for p in params]
+
+
+def is_sequence_parallel(param: Tensor) -> bool:
+    return getattr(param, "sequence_parallel", False) or getattr(param, "sequence_parallel_enabled", False)
+
+
+def bucket_bytes(bucket_cap_mb: float) -> int:
+    if not isinstance(bucket_cap_mb, Real) or not 0 < float(bucket_cap_mb) < math.inf:
+        raise ValueError(f"bucket_cap_mb must be a finite number above 0, not {bucket_cap_mb!r}")
+    return int(float(bucket_cap_mb) * 2**20)
+
+
+def sum_sequence_parallel_grads(params: Iterable[Tensor], group: ProcessGroup | None = None) -> None:
+    """Sum the partial gradients of parameters marked `sequence_parallel`, in fp32 and in one all-reduce.
+
+    Call it once for each real step, after the last backward pass, with any optimizer.
+
+    Args:
+        params: All of this rank's parameters. Those without the mark are left alone.
+        group: The tensor-parallel ranks. By default megatron-core's.
+    """
+    check_group("group", group)
+    marked = [param for param in _trainable(params) if is_sequence_parallel(param)]
+    if marked and group is None:
+        if (state := megatron_state()) is not None:
+            group = state.get_tensor_model_parallel_group()
+        elif group_size(default_data_group()) > 1:
+            raise ValueError("Pass the tensor-parallel group, or initialise megatron-core's groups first")
+    if marked and group_size(group) > 1:
+        _Reduction(marked, group, 1.0).finish()
+
+
+def reduce_data_parallel_grads(
+    params: Iterable[Tensor], group: ProcessGroup | None = None, *, bucket_cap_mb: float = 25
+) -> None:
+    """Average gradients over the data-parallel ranks, in fp32 and in buckets.
+
+    Call it once for each real step, unless the optimizer is a `DistributedFusedAdam` or the model is wrapped
+    in DDP. A parameter that only some ranks used gets a gradient on all. One that none used keeps `None`.
+
+    Args:
+        params: The same parameters in the same order on every rank.
+        group: The data-parallel ranks. By default megatron-core's if it is initialised, and else all ranks.
+        bucket_cap_mb: The size of one all-reduce. A larger parameter travels alone.
+    """
+    check_group("group", group)
+    capacity = bucket_bytes(bucket_cap_mb) // 4
+    group = default_data_group() if group is None else group
+    if group_size(group) == 1:
+        return
+    by_group = defaultdict(list)
+    for param in _trainable(params):
+        by_group[expert_data_group() if is_expert(param) else group].append(param)
+    flight: deque[_Reduction] = deque()
+    for among, members in by_group.items():
+        for bucket in _fill_buckets(members, capacity):
+            # An expert has had the tokens of every rank, so its sum is divided by the same count.
+            flight.append(_Reduction(bucket, among, 1 / group_size(group)))
+            if len(flight) > 1:
+                flight.popleft().finish()
+    for reduction in flight:
+        reduction.finish()
+
+
+def _trainable(params: Iterable[Tensor]) -> list[Tensor]:
+    chosen = [param for param in dict.fromkeys(params) if param.requires_grad]
+    for param, grad in zip(chosen, gradients_of(chosen), strict=True):
+        try:
+            if grad is not None:
+                check_gradient(param, grad)
+        except TensorError as error:
+            raise ValueError(f"Cannot reduce a parameter of shape {tuple(param.shape)}: {error}") from None
+    return chosen
+
+
+def _fill_buckets(params: list[Tensor], capacity: int) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    filled = 0
+    for param in params:
+        if bucket and filled + param.numel() > capacity:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(param)
+        filled += param.numel()
+    yield bucket
+
+
+class _Reduction:
+    """An all-reduce under way. After the gradients comes one flag for each: whether a rank had it."""
+
+    @torch.no_grad()
+    def __init__(self, params: list[Tensor], group: ProcessGroup | None, factor: float) -> None:
+        self._params, self._factor, self._grads = params, factor, gradients_of(params)
+        sizes = [param.numel() for param in params]
+        self._flat = params[0].new_empty(sum(sizes) + len(params), dtype=torch.float32)
+        *pieces, self._flags = self._flat.split([*sizes, len(params)])
+        self._pieces = [piece.view(param.shape) for piece, param in zip(pieces, params, strict=True)]
+        self._flags.fill_(1)
+        for index, (piece, grad) in enumerate(zip(self._pieces, self._grads, strict=True)):
+            if grad is None:
+                piece.zero_()
+                self._flags[index].zero_()
+            else:
+                piece.copy_(grad)
+        self._work = dist.all_reduce(self._flat, group=group, async_op=True)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self._work.wait()
+        missing = any(grad is None for grad in self._grads)
+        used = self._flags.tolist() if missing else [1] * len(self._params)
+        for param, grad, piece, wanted in zip(self._params, self._grads, self._pieces, used, strict=True):
+            if wanted:
+                if grad is None:
+                    grad = param.grad = torch.empty_like(param)
+                torch.mul(piece, self._factor, out=grad)

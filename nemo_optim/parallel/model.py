@@ -9,6 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+_EXPERTS_NEED_MEGATRON = (
+    "A parameter has allreduce=False, which marks an expert, but only megatron-core's groups can say where "
+    "the other experts are. Call its initialize_model_parallel() first"
+)
+
 
 def megatron_state() -> ModuleType | None:
     """megatron-core's process groups, if the caller has imported and initialised them."""
@@ -37,6 +42,22 @@ def check_group(name: str, group: object) -> None:
 
 def is_expert(param: Tensor) -> bool:
     return not getattr(param, "allreduce", True)
+
+
+def default_data_group() -> ProcessGroup | None:
+    """megatron-core's data-parallel ranks if it is initialised, and else all ranks."""
+    if state := megatron_state():
+        return state.get_data_parallel_group(with_context_parallel=True)
+    return dist.group.WORLD if is_distributed() else None
+
+
+def expert_data_group() -> ProcessGroup | None:
+    """The ranks that hold the same experts as this one."""
+    if state := megatron_state():
+        return state.get_expert_data_parallel_group()
+    if group_size(default_data_group()) > 1:
+        raise ValueError(_EXPERTS_NEED_MEGATRON)
+    return None
 
 
 @dataclass(frozen=True)
@@ -81,11 +102,8 @@ class ModelParallelism:
             first = group_rank(self.model_group if self.tensor_group is None else self.tensor_group) == 0
         else:
             first = state.get_tensor_model_parallel_rank() == 0
-        if not state and is_distributed() and dist.get_world_size() > 1 and any(map(is_expert, params)):
-            raise ValueError(
-                "A parameter has allreduce=False, which marks an expert, but only megatron-core's groups "
-                "can say where the other experts are. Call its initialize_model_parallel() first"
-            )
+        if not state and group_size(default_data_group()) > 1 and any(map(is_expert, params)):
+            raise ValueError(_EXPERTS_NEED_MEGATRON)
         first_expert = state.get_expert_tensor_parallel_rank() == 0 if state else first
         if first and first_expert:
             return [not getattr(param, "shared", False) for param in params]

@@ -41,6 +41,11 @@ def interpreted(request):
     return request.param
 
 
+@pytest.fixture(params=[INTERPRETED, ON_GPU], ids=str)
+def triton(request):
+    return request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

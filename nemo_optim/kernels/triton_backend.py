@@ -18,11 +18,12 @@ KINDS = {
     torch.bfloat16: kernels.BF16.value,
     torch.int16: kernels.INT16.value,
 }
-# A block gives each of 256 threads (a warp has 64 on AMD) at least eight elements: 16 bytes of bf16.
+# A block of the update gives each of 128 threads eight elements, which is 16 bytes of bf16. Any more costs
+# registers, and so leaves fewer programs in flight.
 MEASURE = {"CHUNK": 1 << 16, "BLOCK": 4096}
 DECIDE = {"BLOCK": 256}
-UPDATE = {"CHUNK": 1 << 14, "BLOCK": 2048}
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+UPDATE = {"CHUNK": 1 << 14, "BLOCK": 1024}
+OPTIONS = {"num_warps": 2 if torch.version.hip else 4, "enable_fp_fusion": False}
 """Without fused multiply-adds, the update has the same bits as on the CPU."""
 
 

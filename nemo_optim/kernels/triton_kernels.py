@@ -141,15 +141,15 @@ def measure(
     stop = tl.minimum(start + CHUNK, tl.load(row + _SIZE))
     grad, unscale = tl.load(row + _MEASURED), tl.load(inv_scale)
     wide_stop = tl.where(grad % 16 == 0, stop, start)
-    wide, narrow = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    wide, narrow = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK // 4], tl.float32)
     while start + BLOCK <= wide_stop:
         g = _load(grad, start, tl.arange(0, BLOCK) < BLOCK, GRAD, True) * unscale
         wide += g * g
         start += BLOCK
     while start < stop:
-        g = _load(grad, start, tl.arange(0, BLOCK) < (stop - start).to(tl.int32), GRAD, False) * unscale
+        g = _load(grad, start, tl.arange(0, BLOCK // 4) < (stop - start).to(tl.int32), GRAD, False) * unscale
         narrow += g * g
-        start += BLOCK
+        start += BLOCK // 4
     tl.store(sums + chunk, (tl.sum(wide) + tl.sum(narrow)) * tl.load(row + _COUNTED).to(tl.float32))
 
 
@@ -187,10 +187,10 @@ def decide(
 
 @triton.jit
 def _update_block(
-    addresses: tuple,
+    addresses: tl.tuple,
     start: tl.tensor,
     mask: tl.tensor,
-    numbers: tuple,
+    numbers: tl.tuple,
     WEIGHT: tl.constexpr,
     MASTER: tl.constexpr,
     GRAD: tl.constexpr,
@@ -273,7 +273,7 @@ def update(
             addresses, start, tl.arange(0, BLOCK) < BLOCK, numbers, WEIGHT, MASTER, GRAD, MOMENT, True
         )
         start += BLOCK
-    while start < stop:
-        mask = tl.arange(0, BLOCK) < (stop - start).to(tl.int32)
+    while start < stop:  # in smaller blocks, or this rare path would set the number of registers
+        mask = tl.arange(0, BLOCK // 2) < (stop - start).to(tl.int32)
         _update_block(addresses, start, mask, numbers, WEIGHT, MASTER, GRAD, MOMENT, False)
-        start += BLOCK
+        start += BLOCK // 2

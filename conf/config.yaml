@@ -23,7 +23,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${first_set:${exp_manager.explicit_log_dir},runs/sweep_${now:%Y-%m-%d_%H-%M-%S}}
+    dir: ${sweep_folder:${exp_manager.explicit_log_dir},runs/sweep_${now:%Y-%m-%d_%H-%M-%S}}
     subdir: ${hydra.job.num}
   help:
     template: |

@@ -18,12 +18,16 @@ PRECISIONS = {
     "bf16": "bf16",
     "bf16-mixed": "bf16",
 }
+# The back ends count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
+_TIMEOUT_MINUTES = (0.001, 30000)
 
 
 @dataclass
 class TrainerConfig:
     max_steps: int = 300
     precision: str = "auto"
+    devices: int | None = None  # Ranks on this node. None is one, or as many as torchrun has started.
+    distributed_timeout_minutes: float = 10.0
     gradient_clip_val: float | None = 1.0
     log_every_n_steps: int = 10
     val_check_interval: int = 100
@@ -40,6 +44,9 @@ class ModelConfig:
     attention_dropout: float = 0.0
     micro_batch_size: int = MISSING
     global_batch_size: int = MISSING
+    tensor_model_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    sequence_parallel: bool = False
     seed: int = 1234
 
 
@@ -108,13 +115,21 @@ def _check_trainer(trainer: TrainerConfig) -> None:
         _require_at_least(f"trainer.{key}", getattr(trainer, key), 1)
     _require_at_least("trainer.limit_val_batches", trainer.limit_val_batches, 0, " (0 turns validation off)")
     _require_limit("trainer.gradient_clip_val", trainer.gradient_clip_val)
+    if trainer.devices is not None:
+        _require_at_least("trainer.devices", trainer.devices, 1)
+    if not _TIMEOUT_MINUTES[0] <= trainer.distributed_timeout_minutes <= _TIMEOUT_MINUTES[1]:
+        raise ConfigError(
+            f"trainer.distributed_timeout_minutes={trainer.distributed_timeout_minutes} must be from "
+            f"{_TIMEOUT_MINUTES[0]} to {_TIMEOUT_MINUTES[1]}."
+        )
     if trainer.precision not in PRECISIONS:
         raise ConfigError(f"trainer.precision={trainer.precision} is not known. Use auto, 32, 16 or bf16.")
 
 
 def _check_model(model: ModelConfig) -> None:
     sizes = ("num_layers", "hidden_size", "num_attention_heads", "seq_length")
-    for key in (*sizes, "micro_batch_size", "global_batch_size"):
+    layout = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+    for key in (*sizes, *layout, "micro_batch_size", "global_batch_size"):
         _require_at_least(f"model.{key}", getattr(model, key), 1)
     for key in ("hidden_dropout", "attention_dropout"):
         _require_fraction(f"model.{key}", getattr(model, key))

@@ -1,59 +1,128 @@
-"""Where a run takes place: the device, the precision and megatron-core's process groups."""
+"""Start the ranks of `trainer.devices=N` with torch's launcher, and end them all when one fails.
 
+This is the layer of torch.distributed.elastic that runs `torchrun`'s processes. Its rendezvous is left out,
+because that listens on every interface: these ranks meet through a file in a private folder.
+"""
+
+import logging
 import os
-import socket
+import pickle
+import signal
+import sys
+import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
 
 import torch
-import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import (
+    DefaultLogsSpecs,
+    SignalException,
+    SubprocessContext,
+    start_processes,
+)
 
-from nemo_optim.training.config import PRECISIONS
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.config import Config
+from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.rank import CAUSE, JOB
+from nemo_optim.training.world import World
 
-DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
-
-
-def pick_device() -> torch.device:
-    """The first visible GPU if there is one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ConfigError(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']} asks for several ranks, and the trainer runs in one "
-            "process. Start it without a launcher, or unset WORLD_SIZE."
-        )
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5  # between asking the ranks to stop and killing them
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The weights' dtype. `auto` is bf16 where the device has instructions for it, and fp32 elsewhere."""
-    if precision != "auto":
-        return DTYPES[PRECISIONS[precision]]
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+def launch(config: Config, devices: int) -> None:
+    """Run one job on new processes. Raises `TrainingError` with the cause if any of them fails."""
+    with tempfile.TemporaryDirectory(prefix="nemo-optim-") as name, _borrowed_signals(), _quiet_launcher():
+        folder = Path(name)
+        worlds = [World(rank, devices, rank, devices, folder / "store") for rank in range(devices)]
+        (folder / JOB).write_bytes(pickle.dumps((config, worlds)))
+        with _started(folder, worlds) as ranks:
+            codes = _wait(ranks)
+            if any(codes):
+                ranks.close(signal.SIGKILL)  # The others are stuck in a collective, or soon will be.
+                raise TrainingError(_cause(folder, codes))
 
 
 @contextmanager
-def model_parallel(device: torch.device, seed: int) -> Iterator[None]:
-    """Set up megatron-core's groups and random streams, and take them down again for a sweep's next job."""
-    from megatron.core import parallel_state, tensor_parallel
+def _started(folder: Path, worlds: list[World]) -> Iterator[SubprocessContext]:
+    ignored = [number for number in _SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+    ranks = start_processes(
+        name="train",
+        entrypoint=sys.executable,
+        args={world.rank: ("-P", "-m", "nemo_optim.training.rank", str(folder)) for world in worlds},
+        envs={world.rank: _environment(world) for world in worlds},
+        logs_specs=DefaultLogsSpecs(str(folder)),
+    )
+    try:
+        for number in ignored:  # torch has taken over even these, which would defeat `nohup`.
+            signal.signal(number, signal.SIG_IGN)
+        yield cast(SubprocessContext, ranks)
+    finally:
+        ranks.close(signal.SIGTERM, _GRACE_SECONDS)
 
-    from nemo_optim.training.cpu import megatron_on_cpu
 
-    # Even a lone rank opens listening sockets. Nobody needs to reach them.
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        else:
-            stack.enter_context(megatron_on_cpu())
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        stack.callback(dist.destroy_process_group)
-        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-        stack.callback(parallel_state.destroy_model_parallel)
-        tensor_parallel.model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
+def _environment(world: World) -> dict[str, str]:
+    threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // world.size)
+    variables = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": world.local_rank,
+        "LOCAL_WORLD_SIZE": world.local_size,
+        "OMP_NUM_THREADS": threads,
+        "PYTHONPATH": os.pathsep.join(sys.path),  # The ranks import the same code as this process.
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _wait(ranks: SubprocessContext) -> list[int | None]:
+    """The exit codes, once all ranks have finished or one has failed. `None` is a rank that still runs.
+
+    `ranks.wait()` stops the survivors before it answers, and their deaths then look like the first one.
+    """
+    while True:
+        codes = [handler.proc.poll() for handler in ranks.subprocess_handlers.values()]
+        if any(codes) or None not in codes:
+            return codes
+        time.sleep(_POLL_SECONDS)
+
+
+def _cause(folder: Path, codes: list[int | None]) -> str:
+    """A rank that was killed comes first: whatever the others then raise is only its echo."""
+    rank, code = min(((r, c) for r, c in enumerate(codes) if c), key=lambda failure: failure[1])
+    if code < 0:
+        hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+        return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"
+    if (folder / CAUSE).exists():
+        return (folder / CAUSE).read_text(errors="surrogateescape")
+    return f"rank {rank} exited with status {code}."
+
+
+@contextmanager
+def _borrowed_signals() -> Iterator[None]:
+    """torch turns signals into exceptions for good. Exit as the signal asks, and restore the handlers."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
         yield
+    except SignalException as stop:
+        if stop.sigval == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        sys.exit(128 + stop.sigval)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _quiet_launcher() -> Iterator[None]:
+    """torch logs a warning for each rank that it stops."""
+    logger = logging.getLogger(SubprocessContext.__module__)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -14,6 +15,8 @@ from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config import Config
 from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.gradients import accumulate_in_fp32, complete_gradients
+from nemo_optim.training.groups import barrier
 from nemo_optim.training.optim import build_optimizer, build_schedule
 from nemo_optim.training.report import Record
 
@@ -22,16 +25,19 @@ MAX_FUTILE_SKIPS = 20
 
 
 class Trainer:
-    """Trains one model. `steps()` yields a record after each step."""
+    """Trains this rank's part of a model. `steps()` yields a record after each step, on every rank."""
 
     def __init__(self, config: Config, corpus: Corpus, model: GPTModel, scaler: GradScaler | None) -> None:
         self.config, self.corpus, self.model, self.scaler = config, corpus, model, scaler
         self.optimizer = build_optimizer(config.optim, model)
         self.schedule = build_schedule(config.optim.get("sched"), self.optimizer, config.trainer.max_steps)
-        self._device = next(model.parameters()).device
+        self._params: list[torch.Tensor] = list(model.parameters())
+        self._device = self._params[0].device
         self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
         self._micro_batches = self._share // config.model.micro_batch_size
-        self._main_grads = _accumulate_in_fp32(model) if self._micro_batches > 1 else []
+        self._sharded = False
+        if self._micro_batches > 1:
+            accumulate_in_fp32(self._params, sharded=self._sharded)
         model.config.grad_scale_func = None if scaler is None else scaler.scale
 
     def steps(self) -> Iterator[Record]:
@@ -47,6 +53,7 @@ class Trainer:
             taken += not record.skipped
             futile = futile + 1 if record.skipped and self._loss_scale() >= record.loss_scale else 0
             if futile >= patience or (step == trainer.max_steps and not taken):
+                barrier(self._device)  # All ranks stop here. None may end the job before the record is kept.
                 raise TrainingError(self._why_stuck(record, futile if taken else step))
 
     def step(self, step: int) -> Record:
@@ -55,14 +62,14 @@ class Trainer:
         lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), self._loss_scale()
         self.model.train()
         self.optimizer.zero_grad()
-        for grad in self._main_grads:
-            grad.zero_()
         loss = self._pass(partial(self.corpus.train_samples, shape.seed), step - 1, forward_only=False)
+        complete_gradients(self._params, sharded=self._sharded)
         if self.scaler is None:
             self.optimizer.step()
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
+        loss = self._global_mean(loss)
         outcome = self.optimizer.last_step
         skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
         if self.schedule is not None and not skipped:
@@ -76,12 +83,16 @@ class Trainer:
         batches = self.config.trainer.limit_val_batches
         source = partial(self.corpus.val_samples, batches * self.config.model.global_batch_size)
         self.model.eval()
-        return float(torch.stack([self._pass(source, n, forward_only=True) for n in range(batches)]).mean())
+        losses = [self._pass(source, batch, forward_only=True) for batch in range(batches)]
+        return float(self._global_mean(torch.stack(losses).mean()))
 
     def _pass(
         self, source: Callable[[Sequence[int]], Samples], batch: int, *, forward_only: bool
     ) -> torch.Tensor:
-        """Run this rank's share of one global batch through the model, and return its mean loss."""
+        """Run this rank's share of one global batch through the model.
+
+        Returns its mean loss on the last pipeline stage, and 0 on the others.
+        """
         shape = self.config.model
         first = batch * shape.global_batch_size + parallel_state.get_data_parallel_rank() * self._share
         samples = torch.from_numpy(source(range(first, first + self._share))).to(self._device)
@@ -94,7 +105,12 @@ class Trainer:
             micro_batch_size=shape.micro_batch_size,
             forward_only=forward_only,
         )
-        return torch.stack(losses).mean()
+        return torch.stack(losses).mean() if losses else torch.zeros((), device=self._device)
+
+    def _global_mean(self, loss: torch.Tensor) -> torch.Tensor:
+        """Average over the last stage's ranks, and give the result to all."""
+        dist.all_reduce(loss)
+        return loss / (dist.get_world_size() // self.config.model.pipeline_model_parallel_size)
 
     def _loss_scale(self) -> float:
         return 1.0 if self.scaler is None else self.scaler.get_scale()
@@ -119,20 +135,3 @@ def _forward(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Te
 def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     loss = token_losses.mean()
     return loss, loss.detach().clone()  # The schedule divides the first of these in place.
-
-
-def _accumulate_in_fp32(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Sum 16-bit gradients into an fp32 `main_grad`: a 16-bit sum of many micro-batches drops the later ones.
-
-    Returns the buffers, for the caller to zero between steps.
-    """
-
-    def move(param: Any) -> None:
-        param.main_grad.add_(param.grad)
-        param.grad = None
-
-    narrow: list[Any] = [param for param in model.parameters() if param.dtype != torch.float32]
-    for param in narrow:
-        param.main_grad = torch.zeros_like(param, dtype=torch.float32)
-        param.register_post_accumulate_grad_hook(move)
-    return [param.main_grad for param in narrow]

@@ -5,7 +5,10 @@ Nothing here loads torch, NeMo or megatron-core until the settings and the data 
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +24,9 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_optim.training.config import Config, check, settle_clip
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError, suggest
-from nemo_optim.training.report import check_run_folder
+from nemo_optim.training.layout import check_gpus, settle_layout
+from nemo_optim.training.report import check_run_folder, fail
+from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
 
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
 CONF = Path(__file__).resolve().parents[1] / "conf"
@@ -30,7 +35,6 @@ CONF = Path(__file__).resolve().parents[1] / "conf"
 def main() -> None:
     """Run one job, or each job of a sweep. Exits with 1 if any of them failed."""
     ConfigStore.instance().store(name="schema", node=Config)
-    OmegaConf.register_new_resolver("first_set", lambda value, default: value or default, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors to us instead of printing them.
     failed = False
 
@@ -39,36 +43,61 @@ def main() -> None:
         nonlocal failed
         try:
             _run(settings)
-        except (ConfigError, TrainingError) as error:  # One bad job does not end a sweep.
+        except (ConfigError, TrainingError) as error:
             failed = True
-            print(f"error: {error}", file=sys.stderr)
+            fail(str(error))
+            # One bad job does not end a sweep, unless other ranks may be waiting for this one.
+            if "LOCAL_WORLD_SIZE" in os.environ:
+                sys.exit(1)
 
     try:
-        job()
+        with ExitStack() as stack:
+            OmegaConf.register_new_resolver("sweep_folder", partial(_sweep_folder, stack), replace=True)
+            job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        sys.exit(f"error: {_explain(error)}")
+        failed = True
+        fail(_explain(error))
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        with first_to_say("interrupted") as first:
+            if first:
+                print("interrupted", file=sys.stderr)
         sys.exit(130)
     if failed:
         sys.exit(1)
 
 
+def _sweep_folder(stack: ExitStack, chosen: str | None, default: str) -> str:
+    """Under torchrun, Hydra makes this folder on every rank, named by its own clock. Keep only rank 0's."""
+    return (chosen or default) if is_first_rank() else stack.enter_context(tempfile.TemporaryDirectory())
+
+
 def _run(settings: DictConfig) -> None:
-    launch = HydraConfig.get()
+    command, world = HydraConfig.get(), read_world()
     config = _typed(settings)
-    overridden = {override.lstrip("+").partition("=")[0] for override in launch.overrides.task}
+    overridden = {override.lstrip("+").partition("=")[0] for override in command.overrides.task}
     check(config)
     settle_clip(config, trainer_overridden="trainer.gradient_clip_val" in overridden)
-    if launch.mode == RunMode.MULTIRUN:
-        print(f"sweep job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
-        config.exp_manager.explicit_log_dir = launch.runtime.output_dir
-    check_run_folder(config.exp_manager.explicit_log_dir)
+    if is_first_rank():
+        if command.mode == RunMode.MULTIRUN:
+            print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
+            config.exp_manager.explicit_log_dir = command.runtime.output_dir
+        check_run_folder(config.exp_manager.explicit_log_dir)
     corpus = load_corpus(config)
+    micro_overridden = "model.micro_batch_size" in overridden
+    devices = settle_layout(config, world, corpus.vocab_size, micro_overridden=micro_overridden)
 
+    from nemo_optim.training.groups import count_gpus
+    from nemo_optim.training.launch import launch
+    from nemo_optim.training.rank import run_rank
     from nemo_optim.training.run import run
 
-    run(config, corpus)
+    check_gpus(devices, count_gpus())
+    if world is not None and world.size > 1:
+        run_rank(config, world)
+    elif devices > 1:
+        launch(config, devices)
+    else:
+        run(config, corpus, World())
 
 
 def _typed(settings: DictConfig) -> Config:

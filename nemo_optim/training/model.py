@@ -10,6 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -23,6 +24,8 @@ class _LayerNorm(torch.nn.LayerNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps)
+        for param in self.parameters():  # Each rank then sees only its part of the sequence.
+            vars(param)["sequence_parallel"] = config.sequence_parallel
 
 
 class _CausalAttention(torch.nn.Module):
@@ -57,6 +60,9 @@ def build_model(shape: ModelConfig, vocab_size: int, dtype: torch.dtype, device:
         hidden_dropout=shape.hidden_dropout,
         attention_dropout=shape.attention_dropout,
         activation_func=_gelu,
+        tensor_model_parallel_size=shape.tensor_model_parallel_size,
+        pipeline_model_parallel_size=shape.pipeline_model_parallel_size,
+        sequence_parallel=shape.sequence_parallel,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         fp16=dtype == torch.float16,
@@ -69,6 +75,9 @@ def build_model(shape: ModelConfig, vocab_size: int, dtype: torch.dtype, device:
     layer = get_gpt_layer_local_spec()
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _LayerNorm
     layer.submodules.self_attention.submodules.core_attention = _CausalAttention
+    # Both stages draw the tied embedding, so megatron-core need not copy it across, which it does on a GPU.
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    groups.embd = None
     model = GPTModel(
         config,
         TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_LayerNorm),
@@ -77,6 +86,7 @@ def build_model(shape: ModelConfig, vocab_size: int, dtype: torch.dtype, device:
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=True,
+        pg_collection=groups,
     )
     _initialise(model, shape)
     return model.to(device=device, dtype=dtype)

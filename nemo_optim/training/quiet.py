@@ -18,13 +18,15 @@ _NOISE = (
     r"|OneLogger: Setting error_handling_strategy"
     r"|No exporters were provided"
 )
+# megatron-core calls these by their old names, which a user can do nothing about.
+_RENAMED = r"`torch.distributed.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
 
 
 def import_quietly() -> None:
     """Import NeMo and megatron-core with telemetry off and without the notices above."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    warnings.filterwarnings("ignore", message=_NOISE)
+    warnings.filterwarnings("ignore", message=f"{_NOISE}|{_RENAMED}")
     # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
     if logging.lastResort is not None:
         logging.lastResort.addFilter(_is_signal)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from nemo_optim.training.config import Config
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.world import first_to_say
 
 METRICS = "metrics.jsonl"
 
@@ -45,8 +46,20 @@ class Record:
 
 
 def warn(message: str) -> None:
-    """Print a warning without breaking a progress bar."""
-    tqdm.write(f"warning: {message}", file=sys.stderr)
+    """Print a warning without breaking a progress bar, from only one of a node's ranks."""
+    _say(f"warning: {message}", topic=message)
+
+
+def fail(message: str) -> None:
+    """Print an error, unless another of this node's ranks has failed first."""
+    _say(f"error: {message}", topic="error")
+
+
+def _say(line: str, topic: str) -> None:
+    with first_to_say(topic) as first:
+        if first:
+            tqdm.write(line, file=sys.stderr)
+            sys.stderr.flush()
 
 
 def check_run_folder(name: str | None) -> None:

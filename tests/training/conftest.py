@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,17 +11,7 @@ from unittest import mock
 
 import pytest
 
-SMALL = {
-    "model.num_layers": 1,
-    "model.hidden_size": 32,
-    "model.seq_length": 16,
-    "model.micro_batch_size": 4,
-    "optim.sched.warmup_steps": 2,
-    "trainer.precision": 32,
-    "trainer.max_steps": 8,
-    "trainer.log_every_n_steps": 1,
-    "trainer.limit_val_batches": 2,
-}
+from tests.training.small import small_arguments, small_config
 
 
 class NeedsNemo(pytest.Module):
@@ -59,18 +50,17 @@ def train(tmp_path, monkeypatch, capsys):
 
     def run(*arguments, code=0):
         folder = tmp_path / f"run{len(results)}"
-        given = {argument.lstrip("+~").partition("=")[0] for argument in arguments}
-        defaults = {**SMALL, "exp_manager.explicit_log_dir": f"'{folder}'"}
-        rest = [f"{key}={value}" for key, value in defaults.items() if key not in given]
-        monkeypatch.setattr(sys, "argv", ["train.py", *sorted([*rest, *arguments], key=lambda a: a != "-m")])
-        status, message = 0, ""
+        if not any(argument.startswith("exp_manager.explicit_log_dir=") for argument in arguments):
+            arguments = (f"exp_manager.explicit_log_dir='{folder}'", *arguments)
+        monkeypatch.setattr(sys, "argv", ["train.py", *small_arguments(*arguments)])
+        status = 0
         try:
             with mock.patch.dict(os.environ):
                 main()
         except SystemExit as stop:
-            status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
+            status = stop.code
         out, err = capsys.readouterr()
-        results.append(Result(status, out, err + message, folder))
+        results.append(Result(status, out, err, folder))
         assert status == code, results[-1].err
         return results[-1]
 
@@ -80,20 +70,21 @@ def train(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def open_small_trainer():
     """`with open_small_trainer("key=value", ...) as trainer` gives the objects behind such a run."""
-    from hydra import compose, initialize_config_dir
-    from hydra.core.config_store import ConfigStore
-    from omegaconf import OmegaConf
-
-    from nemo_optim.training.config import Config
     from nemo_optim.training.data import load_corpus
-    from nemo_optim.training.main import CONF
+    from nemo_optim.training.groups import pick_device, process_group
+    from nemo_optim.training.quiet import import_quietly
     from nemo_optim.training.run import open_trainer
+    from nemo_optim.training.world import World
 
+    @contextmanager
     def open_small(*overrides):
-        ConfigStore.instance().store(name="schema", node=Config)
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            settings = compose("config", [*(f"{key}={value}" for key, value in SMALL.items()), *overrides])
-        config = OmegaConf.to_object(settings)
-        return open_trainer(config, load_corpus(config))
+        import_quietly()
+        config, device = small_config(*overrides), pick_device(World())
+        with (
+            mock.patch.dict(os.environ),
+            process_group(config, World(), device),
+            open_trainer(config, load_corpus(config), device) as trainer,
+        ):
+            yield trainer
 
     return open_small

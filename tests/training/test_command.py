@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
         ("optim.lrr=1", 1, "optim.lr?"),
         ("trainer.gradient_clip_val=-1", 1, "0 or more"),
         ("model.global_batch_size=7", 1, "not a multiple"),
+        ("trainer.devices=5", 1, "5 data-parallel ranks"),
         ("data.path=missing.txt", 1, "does not exist"),
     ],
 )
@@ -37,7 +38,7 @@ def test_answers_before_the_slow_imports(tmp_path, argument, code, expected):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_installed_wheel_trains_with_a_progress_bar_and_no_noise(tmp_path):
+def test_an_installed_wheel_trains_on_two_ranks_with_a_progress_bar_and_no_noise(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("nemo_optim", "conf"):
         shutil.copytree(ROOT / name, source / name, symlinks=True)
@@ -55,7 +56,8 @@ def test_an_installed_wheel_trains_with_a_progress_bar_and_no_noise(tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 160))
     command = [site / "bin/nemo-optim-train", "trainer.max_steps=5", "trainer.precision=32"]
-    environment = {**os.environ, "PYTHONPATH": str(site)}
+    command += ["trainer.devices=2", "model.pipeline_model_parallel_size=2"]
+    environment = {**os.environ, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=terminal, stderr=terminal) as run:
         os.close(terminal)
         shown = b""
@@ -66,6 +68,6 @@ def test_an_installed_wheel_trains_with_a_progress_bar_and_no_noise(tmp_path):
     assert run.returncode == 0, text
     assert "5/5 |" in text
     lines = [line for line in text.splitlines() if line.strip() and "/5 |" not in line]
-    labels = ["optimizer", "back", "precision", "model", "data", "run", "step", "step", "finished"]
+    labels = ["optimizer", "back", "layout", "precision", "model", "data", "run", "step", "step", "finished"]
     assert [line.split()[0] for line in lines] == labels, text
     assert len(list(tmp_path.glob("runs/*/metrics.jsonl"))) == 1

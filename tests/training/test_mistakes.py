@@ -3,6 +3,13 @@
 import gzip
 
 import pytest
+import torch
+
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.layout import check_gpus, settle_layout
+from tests.training.small import small_config
+
+TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
 
 
 @pytest.mark.parametrize(
@@ -38,6 +45,19 @@ import pytest
         ("model.global_batch_size=7", ["model.micro_batch_size=4", "model.global_batch_size=8"]),
         ("model.hidden_size=30", ["model.hidden_size=30", "model.num_attention_heads=4"]),
         ("model.hidden_dropout=1", ["model.hidden_dropout"]),
+        ("trainer.devices=-1", ["trainer.devices=-1", "1 or more"]),
+        ("trainer.distributed_timeout_minutes=0", ["trainer.distributed_timeout_minutes", "0.001"]),
+        ("trainer.distributed_timeout_minutes=nan", ["trainer.distributed_timeout_minutes"]),
+        (f"{TENSOR}=0", [TENSOR, "1 or more"]),
+        (f"{TENSOR}=2", [f"{TENSOR}=2", "use trainer.devices=2"]),
+        (f"{TENSOR}=2 {PIPELINE}=2 model.num_layers=2 trainer.devices=6", ["use trainer.devices=8"]),
+        (f"{TENSOR}=8 trainer.devices=8", [f"{TENSOR}=8", "model.num_attention_heads=8"]),
+        (f"{TENSOR}=3 model.num_attention_heads=6 model.hidden_size=36", ["vocabulary", "use 1 or 2"]),
+        (f"{PIPELINE}=2 trainer.devices=2", [f"{PIPELINE}=2", "model.num_layers=2"]),
+        ("model.sequence_parallel=true", ["model.sequence_parallel=false", f"{TENSOR}=1"]),
+        (f"{TENSOR}=2 model.sequence_parallel=true model.seq_length=15", [TENSOR, "model.seq_length=16"]),
+        ("trainer.devices=2", ["model.global_batch_size=8", "model.micro_batch_size=2"]),
+        ("trainer.devices=3", ["3 data-parallel ranks", "Use model.global_batch_size=12."]),
         ("data.val_fraction=1", ["data.val_fraction"]),
         ("data.path=missing.txt", ["data.path=missing.txt", "does not exist"]),
         ("data.path=.", ["data.path", "not a regular file"]),
@@ -59,6 +79,45 @@ def test_message_names_the_key_and_the_fix(train, tmp_path, arguments, expected)
     assert {path.name for path in tmp_path.iterdir()} == files.keys()
 
 
-def test_a_multi_rank_launch_is_refused(train, monkeypatch):
+def test_half_of_a_launchers_variables_are_refused(train, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "WORLD_SIZE=2" in train(code=1).err
+    error = train(code=1).err
+    assert "WORLD_SIZE=2" in error
+    assert "LOCAL_RANK" in error
+
+
+def test_a_layout_that_does_not_fit_the_launchers_world_is_refused(train, monkeypatch):
+    world = {"RANK": 0, "WORLD_SIZE": 3, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": 1}
+    for name, value in {**world, "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    error = train(f"{TENSOR}=2", code=1).err
+    assert "WORLD_SIZE=3" in error
+    assert "start 4 ranks" in error
+
+
+def test_more_ranks_than_gpus_are_refused():
+    check_gpus(4, gpus=0)
+    check_gpus(4, gpus=4)
+    with pytest.raises(ConfigError, match=r"trainer\.devices=4 .* Use trainer\.devices=2"):
+        check_gpus(4, gpus=2)
+
+
+@pytest.mark.gpu
+def test_the_command_line_counts_the_gpus(train):
+    ranks = torch.cuda.device_count() + 1
+    error = train(f"trainer.devices={ranks}", f"model.global_batch_size={4 * ranks}", code=1).err
+    assert "a GPU for each rank" in error
+
+
+def test_a_presets_micro_batch_gives_way_to_the_ranks_with_a_warning(capsys):
+    config = small_config("trainer.devices=2", "model.global_batch_size=12")
+    settle_layout(config, None, 256, micro_overridden=False)
+    assert (config.model.micro_batch_size, config.model.global_batch_size) == (3, 12)
+    assert "warning: using model.micro_batch_size=3 instead of 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("novograd", 1), ("adamw", 0)])
+def test_an_optimizer_that_needs_whole_tensors_warns_when_they_are_split(capsys, name, warnings):
+    config = small_config("trainer.devices=2", f"{TENSOR}=2", f"optim={name}")
+    settle_layout(config, None, 256, micro_overridden=True)
+    assert capsys.readouterr().err.count(f"depends on {TENSOR}") == warnings

@@ -1,0 +1,129 @@
+"""Where a rank trains: its device and precision, its process groups and its random streams."""
+
+import itertools
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from nemo_optim.training.config import PRECISIONS, Config
+from nemo_optim.training.world import World
+
+DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+
+_jobs = itertools.count()
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def pick_device(world: World) -> torch.device:
+    """This rank's GPU if there are any."""
+    return torch.device("cuda", world.local_rank) if count_gpus() else torch.device("cpu")
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The weights' dtype. `auto` is bf16 where every rank's device has instructions for it, else fp32."""
+    if precision != "auto":
+        return DTYPES[PRECISIONS[precision]]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    everywhere = torch.tensor(int(native), device=device)
+    dist.all_reduce(everywhere, dist.ReduceOp.MIN)
+    return torch.bfloat16 if everywhere else torch.float32
+
+
+def choose_interface(world: World) -> None:
+    """Keep a job on one node on loopback. A user's choice stands wherever a launcher of theirs is in use."""
+    if world.size > world.local_size:
+        return
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    ours = world.size == 1 or world.store_file is not None  # Even a lone rank opens listening sockets.
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if ours or name not in os.environ:
+            os.environ[name] = loopback
+
+
+@contextmanager
+def process_group(config: Config, world: World, device: torch.device) -> Iterator[None]:
+    """Join the other ranks, and take the groups down again for a sweep's next job."""
+    timeout = timedelta(minutes=config.trainer.distributed_timeout_minutes)
+    choose_interface(world)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    store = _open_store(world, timeout)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+    try:
+        yield
+        barrier(device)
+    except BaseException:
+        # One of several ranks keeps its connections until it has given the cause. Were they closed here,
+        # another rank could report the lost connection first.
+        if world.size == 1:
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
+
+
+def barrier(device: torch.device) -> None:
+    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+
+
+def _open_store(world: World, timeout: timedelta) -> dist.Store:
+    if world.size == 1:
+        return dist.HashStore()
+    if world.store_file is not None:
+        return dist.FileStore(str(world.store_file), world.size)
+    # torchrun's store outlives a job, so each restart and each job of a sweep needs keys of its own.
+    prefix = f"nemo-optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
+    return dist.PrefixStore(prefix, _launcher_store(timeout))
+
+
+@cache
+def _launcher_store(timeout: timedelta) -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    return store
+
+
+@contextmanager
+def model_parallel(config: Config, device: torch.device) -> Iterator[None]:
+    """Set up megatron-core's groups and random streams, within an existing process group."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    from nemo_optim.training.cpu import megatron_on_cpu
+
+    with ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(megatron_on_cpu())
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=config.model.tensor_model_parallel_size,
+            pipeline_model_parallel_size=config.model.pipeline_model_parallel_size,
+            distributed_timeout_minutes=config.trainer.distributed_timeout_minutes,
+            create_gloo_process_groups=False,
+        )
+        stack.callback(parallel_state.destroy_model_parallel)
+        place = parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank()
+        seed = _dropout_seed(config.model.seed, *place)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
+        yield
+
+
+def _dropout_seed(seed: int, stage: int, replica: int) -> int:
+    """Stages and replicas each draw their own masks.
+
+    Tensor-parallel ranks share this seed, as they must agree on the masks of activations that all of them
+    hold. megatron-core derives from it a second stream, different on each, for those that are split.
+    """
+    if stage == replica == 0:
+        return seed
+    return int(np.random.SeedSequence([seed, stage, replica]).generate_state(1)[0])

@@ -1,0 +1,114 @@
+"""How a job's ranks divide the model and the batch, and the layouts that cannot work. Needs no torch."""
+
+import math
+
+from nemo_optim.training.config import Config, ModelConfig
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.report import warn
+from nemo_optim.training.world import World
+
+_TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
+# Their updates use norms or means over a whole tensor, of which a tensor-parallel rank sees only a part.
+_NOT_ELEMENTWISE = ("adafactor", "lamb", "novograd")
+
+
+def settle_layout(config: Config, world: World | None, vocab_size: int, *, micro_overridden: bool) -> int:
+    """Fill in `trainer.devices` and return it. Raises `ConfigError` if the sizes do not fit together.
+
+    A micro-batch size that the command line did not set gives way to the number of data-parallel ranks.
+    """
+    model, asked = config.model, config.trainer.devices
+    if world is not None and asked not in (None, world.local_size):
+        raise ConfigError(
+            f"trainer.devices={asked}, but the launcher's LOCAL_WORLD_SIZE={world.local_size} is the number "
+            f"of ranks on this node. Leave trainer.devices out, or use torchrun --nproc-per-node={asked}."
+        )
+    devices = config.trainer.devices = world.local_size if world else asked or 1
+    _check_model_splits(model, vocab_size)
+    _settle_batch(model, _count_replicas(model, devices, world), micro_overridden)
+    if model.tensor_model_parallel_size > 1 and config.optim["name"] in _NOT_ELEMENTWISE:
+        warn(
+            f"optim={config.optim['name']} takes its statistics over each shard instead of each whole "
+            f"tensor, so the result depends on {_TENSOR}."
+        )
+    return devices
+
+
+def check_gpus(devices: int, gpus: int) -> None:
+    """Each rank needs a GPU of its own, unless there is none and all run on the CPU."""
+    if 0 < gpus < devices:
+        raise ConfigError(
+            f"trainer.devices={devices} needs a GPU for each rank, and this node shows {gpus}. Use "
+            f"trainer.devices={gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run the ranks on the CPU."
+        )
+
+
+def _check_model_splits(model: ModelConfig, vocab_size: int) -> None:
+    tensor = model.tensor_model_parallel_size
+    if model.sequence_parallel and tensor == 1:
+        raise ConfigError(
+            f"model.sequence_parallel=true splits the sequence over the tensor-parallel ranks, and "
+            f"{_TENSOR}=1. Raise that, or use model.sequence_parallel=false."
+        )
+    if vocab_size % tensor:
+        fitting = [str(size) for size in _divisors(math.gcd(vocab_size, model.num_attention_heads))]
+        raise ConfigError(
+            f"{_TENSOR}={tensor} does not divide the vocabulary of {vocab_size} tokens. "
+            f"With model.num_attention_heads={model.num_attention_heads}, use {' or '.join(fitting)}."
+        )
+    splits = [
+        ("num_attention_heads", _TENSOR, tensor),
+        ("num_layers", _PIPELINE, model.pipeline_model_parallel_size),
+    ]
+    if model.sequence_parallel:
+        splits.append(("seq_length", _TENSOR, tensor))
+    for name, key, parts in splits:
+        if (total := getattr(model, name)) % parts:
+            why = ", as model.sequence_parallel needs" if name == "seq_length" else ""
+            raise ConfigError(
+                f"model.{name}={total} is not a multiple of {key}={parts}{why}. "
+                f"Change one of them, for example model.{name}={_round_up(total, parts)}."
+            )
+
+
+def _count_replicas(model: ModelConfig, devices: int, world: World | None) -> int:
+    tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    ranks, copy = world.size if world else devices, tensor * pipeline
+    if ranks % copy:
+        given = f"the launcher's WORLD_SIZE={ranks}" if world else f"trainer.devices={ranks}"
+        enough = _round_up(ranks, copy)
+        fix = f"start {enough} ranks" if world else f"use trainer.devices={enough}"
+        raise ConfigError(
+            f"{given} is not a multiple of the {copy} ranks that one copy of the model takes "
+            f"({_TENSOR}={tensor} x {_PIPELINE}={pipeline}). Lower those, or {fix}."
+        )
+    return ranks // copy
+
+
+def _settle_batch(model: ModelConfig, replicas: int, micro_overridden: bool) -> None:
+    total, micro = model.global_batch_size, model.micro_batch_size
+    if total % (micro * replicas) == 0:
+        return
+    fix = f"model.global_batch_size={_round_up(total, micro * replicas)}"
+    if total % replicas == 0:
+        smaller = max(size for size in _divisors(total // replicas) if size < micro)
+        if not micro_overridden:
+            model.micro_batch_size = smaller
+            warn(
+                f"using model.micro_batch_size={smaller} instead of {micro}, so that {replicas} "
+                f"data-parallel ranks can share model.global_batch_size={total}."
+            )
+            return
+        fix += f" or model.micro_batch_size={smaller}"
+    raise ConfigError(
+        f"model.global_batch_size={total} is not a multiple of model.micro_batch_size={micro} x {replicas} "
+        f"data-parallel ranks. Use {fix}."
+    )
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]

@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
     from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
     from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
     from nemo_optim.registry import register
     from nemo_optim.scaling.grad_scaler import GradScaler
 
-__all__ = ["GradScaler", "MegatronFusedAdam", "MixedPrecisionOptimizer", "register"]
+__all__ = ["DistributedFusedAdam", "GradScaler", "MegatronFusedAdam", "MixedPrecisionOptimizer", "register"]
 
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
+    "DistributedFusedAdam": "optimizers.distributed_adam",
     "GradScaler": "scaling.grad_scaler",
     "MegatronFusedAdam": "optimizers.fused_adam",
     "MixedPrecisionOptimizer": "optimizers.mixed_precision",

@@ -49,8 +49,12 @@ def check_weight(weight: Tensor) -> None:
 
 
 def check_gradient(weight: Tensor, grad: Tensor) -> None:
-    check_tensor(grad, "gradient")
-    _check_matches(weight, grad, "gradient")
+    try:
+        check_tensor(grad, "gradient")
+        _check_matches(weight, grad, "gradient")
+    except TensorError as error:
+        error.tensor = weight
+        raise
 
 
 def check_batch(batch: Batch) -> None:

@@ -65,6 +65,10 @@ class Batch:
     offsets: list[int]
     """Where each tensor starts in its parameter, so that stochastic rounding ignores sharding."""
 
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(*([] for _ in fields(cls)))
+
     def columns(self) -> list[list[Tensor]]:
         """The lists that are walked element by element."""
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, self.masters]

@@ -17,6 +17,7 @@ from nemo_optim.kernels.dispatch import Kernels, resolve_backend
 from nemo_optim.kernels.interface import Verdict
 from nemo_optim.kernels.survey import Surveyed
 from nemo_optim.optimizers.state_format import FORMAT_VERSION
+from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
 from nemo_optim.scaling.alarm import Alarm
@@ -146,6 +147,7 @@ class ClippingOptimizer(UnscalingOptimizer):
                     check_weight(param)
         for device in {param.device for param in group["params"]}:
             resolve_backend(self._kernels.backend, device)
+        stop_listening(group["params"])  # an earlier DistributedFusedAdam would take their gradients away
 
     def _gradients(self) -> Gradients:
         found = Gradients(Surveyed(), Surveyed(), [])
@@ -228,7 +230,7 @@ class ClippingOptimizer(UnscalingOptimizer):
             raise ValueError(f"{type(self).__name__} cannot take {self._name(owner)}: {error}") from None
 
 
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp_(max=1.0)
 
 

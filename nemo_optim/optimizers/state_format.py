@@ -26,7 +26,11 @@ class SavedAdam(NamedTuple):
     """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
 
 
-def check_version(state_dict: dict[str, Any]) -> None:
+def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
+    if "shard" in state_dict and not shard:
+        raise ValueError(
+            "This is one rank's shard of a DistributedFusedAdam. Save the whole state, with state_dict()"
+        )
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it lacks {sorted(missing)}")
     if (version := state_dict.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -51,11 +55,17 @@ def pair_up(
             yield param, key, saved
 
 
-def check_shape(param: Tensor, key: str, shape: tuple[int, ...], name: Callable[[Tensor], str]) -> None:
-    if tuple(shape) != tuple(param.shape):
+def check_shape(
+    param: Tensor,
+    key: str,
+    shape: tuple[int, ...],
+    name: Callable[[Tensor], str],
+    needed: tuple[int, ...] | None = None,
+) -> None:
+    if tuple(shape) != (needed := needed or tuple(param.shape)):
         raise ValueError(
             f"The state dict does not fit {name(param)}: the saved {key} has shape {tuple(shape)}, "
-            f"where {tuple(param.shape)} is needed. Nothing was loaded"
+            f"where {needed} is needed. Nothing was loaded"
         )
 
 
@@ -74,14 +84,17 @@ def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any
 
 
 def read_adam(
-    state_dict: dict[str, Any], groups: list[dict[str, Any]], name: Callable[[Tensor], str]
+    state_dict: dict[str, Any],
+    groups: list[dict[str, Any]],
+    name: Callable[[Tensor], str],
+    shard_sizes: dict[Tensor, int] | None = None,
 ) -> SavedAdam:
     """Read our format, torch's Adam and AdamW, apex's FusedAdam, or format 2 of apex's distributed Adam."""
     if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
         raise ValueError(
             "This is apex's deprecated format 1. Load it with apex and save it again as format 2"
         )
-    check_version(state_dict)
+    check_version(state_dict, shard_sizes is not None)
     entries, state = state_dict["state"], {}
     for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):
         if not (entry := entries.get(key)):
@@ -96,7 +109,7 @@ def read_adam(
             )
         tensors |= _read_master(entry, param, name)
         for role, tensor in tensors.items():
-            check_shape(param, role, tensor.shape, name)
+            check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
         state[param] = {"step": float(step), **tensors}
     return SavedAdam(read_settings(groups, state_dict["param_groups"]), state)
 

@@ -48,9 +48,7 @@ def read_scale(
             flags = [flag.to(device).reshape(()) for flag in record["found_inf_per_device"].values()]
             found_inf = sum(flags, torch.zeros((), device=device))
         else:
-            if scaler._scale is None:  # a pipeline stage that was handed a scaled gradient
-                scaler._lazy_init_scale_growth_tracker(device)
-            scale = scaler._scale if scale is None else scaler._scale * scale
+            scale = _scale(scaler, device) if scale is None else _scale(scaler, device) * scale
     return LossScale(
         torch.ones((), dtype=torch.float32, device=device) if scale is None else reciprocal(scale).to(device),
         None if found_inf is None else found_inf.to(device).reshape(()),
@@ -58,10 +56,35 @@ def read_scale(
     )
 
 
+def is_unscaled(optimizer: Optimizer, scaler: GradScaler | None) -> bool:
+    record = _record(optimizer, scaler)
+    return record is not None and record["stage"] is OptState.UNSCALED
+
+
+def unscale_for(
+    optimizer: UnscalingOptimizer, scaler: GradScaler, device: torch.device
+) -> dict[torch.device, Tensor]:
+    """What `unscale_` does, for a scaler that cannot reach the gradients by itself."""
+    if (record := _record(optimizer, scaler)) is None:
+        return {}
+    if record["stage"] is not OptState.READY:
+        raise RuntimeError("These gradients have been unscaled or stepped since the scaler's last update()")
+    record["found_inf_per_device"] = {device: optimizer._unscale(reciprocal(_scale(scaler, device))).float()}
+    record["stage"] = OptState.UNSCALED
+    return record["found_inf_per_device"]
+
+
 def report_verdict(optimizer: Optimizer, scaler: GradScaler | None, skipped: Tensor) -> None:
     """Hand over the verdict that all ranks agreed on, so that their scales stay equal."""
     if (record := _record(optimizer, scaler)) is not None:
         record["found_inf_per_device"] = {skipped.device: skipped.float()}
+
+
+def _scale(scaler: GradScaler, device: torch.device) -> Tensor:
+    if scaler._scale is None:  # a pipeline stage that was handed a scaled gradient
+        scaler._lazy_init_scale_growth_tracker(device)
+    assert scaler._scale is not None
+    return scaler._scale
 
 
 def _record(optimizer: Optimizer, scaler: GradScaler | None) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ class Oracle:
                 decoupled_weight_decay=group.get("adam_w_mode", True),
             )
 
-    def step(self, scale=1.0):
+    def step(self, scale=1.0, gradient=gradient):
         """Call before the subject's step."""
         self._follow()
         for param, copy in self.copies.items():
@@ -64,7 +64,7 @@ class Oracle:
         saved = self.subject.state_dict()["state"]
         for index, (param, copy) in enumerate(self.copies.items()):
             state, expected = saved.get(index, {}), self.adam.state.get(copy)
-            if expected:
+            if expected and (state or param.numel()):  # no slice holds a parameter without elements
                 assert float(state["step"]) == float(expected["step"])
                 close(state["exp_avg"], expected["exp_avg"])
                 close(state["exp_avg_sq"], expected["exp_avg_sq"])

@@ -1,0 +1,48 @@
+"""Reading the distributed Adam's options, which configs spell in several ways."""
+
+import warnings
+from numbers import Real
+
+import torch
+
+from nemo_optim.kernels.checks import FLOATS
+
+DType = torch.dtype | str | None
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def read_dtype(option: str, value: DType, integers: bool = False) -> torch.dtype:
+    """None is fp32."""
+    dtype: object = torch.float32 if value is None else value
+    if isinstance(value, str):
+        name = value.strip().lower().removeprefix("torch.")
+        dtype = vars(torch).get(_SHORT_NAMES.get(name, name))
+    if isinstance(dtype, torch.dtype) and (dtype in FLOATS or (integers and not dtype.is_floating_point)):
+        return dtype
+    raise ValueError(f'{option} must be "fp32", "bf16" or "fp16", or that torch dtype, not {value!r}')
+
+
+def read_moment_dtype(value: DType) -> torch.dtype:
+    dtype = read_dtype("dtype", value)
+    if dtype == torch.float16:
+        message = "dtype=fp16 has too little range for squared gradients, so the moments are bf16 instead."
+        warnings.warn(message, stacklevel=3)
+        return torch.bfloat16
+    return dtype
+
+
+def read_offload(offload_fraction: float, capturable: bool) -> float:
+    if not isinstance(offload_fraction, Real) or not 0 <= float(offload_fraction) <= 1:
+        raise ValueError(f"offload_fraction must be a number from 0 to 1, not {offload_fraction!r}")
+    if offload_fraction and capturable:
+        raise ValueError("offload_fraction steps on the host, which capturable=True forbids. Give only one")
+    return float(offload_fraction)
+
+
+def check_state_device(device: torch.device | str | None, home: torch.device) -> None:
+    wanted = home if device is None else torch.device(device)
+    if wanted.type != home.type or (home.index is not None and wanted.index not in (None, home.index)):
+        raise ValueError(
+            f"device={str(device)!r}, but the parameters are on {home}, and the state lies with them. "
+            "Leave device out. To keep the state on the host, use offload_fraction"
+        )

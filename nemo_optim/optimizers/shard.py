@@ -1,0 +1,135 @@
+"""This rank's state for one bucket, on the device or on the host."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.interface import Batch, Verdict
+from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
+from nemo_optim.parallel.buckets import Bucket
+from nemo_optim.parallel.gatherer import FlatWeights
+
+BLANKS = {"master": math.nan}
+"""What state starts as, where that is not zero. A master that is NaN gives way to its weight."""
+
+
+class Shard:
+    """Flat tensors in the layout of the bucket's slice. Their addresses never change."""
+
+    def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
+        self.bucket, self.master_key, self._device = bucket, master_key, grads.device
+        self.grads = self._cut(grads)
+        self.steps = self._empty(bucket.slots, torch.float32).zero_()
+        """One count a segment."""
+        dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
+        dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
+        self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
+        self._pieces = {name: self._cut(flat) for name, flat in self._state.items()}
+        self._counts = self.steps.unbind()
+        self._foreign: dict[str, Tensor] = {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state as it would be saved."""
+        own = {
+            name: flat for name, flat in self._state.items() if not (self._foreign and name in MASTER_KEYS)
+        }
+        return own | self._foreign
+
+    def reset(self, master_form: str | None) -> dict[str, Tensor]:
+        """Blank the state, and return the tensors to load into.
+
+        A master in the other form stays so until `adopt_masters`, as the weights may be loaded later.
+        """
+        self.steps.zero_()
+        for name, flat in self._state.items():
+            flat.fill_(BLANKS.get(name, 0))
+        self._foreign = {}
+        if self.master_key and master_form not in (None, self.master_key):
+            self._foreign[master_form] = self._blank(master_form, MASTER_KEYS[master_form])
+        return self.tensors()
+
+    def adopt_masters(self, weights: FlatWeights) -> None:
+        for flat in self._foreign.values():
+            assert self.master_key is not None
+            for segment, master in zip(self.bucket.own, self._pieces[self.master_key], strict=True):
+                weight = segment.of_param(weights[segment.param])
+                master.copy_(convert_master(weight, segment.of_slice(flat), self.master_key))
+        self._foreign = {}
+
+    def add_rows(
+        self, batch: Batch, weights: FlatWeights, used: list[bool], groups: dict[Tensor, int]
+    ) -> None:
+        for row, segment in enumerate(self.bucket.own):
+            if used[row]:
+                self._add_row(batch, row, segment.of_param(weights[segment.param]), self.grads[row], groups)
+
+    def _add_row(
+        self, batch: Batch, row: int, weight: Tensor, grad: Tensor, groups: dict[Tensor, int]
+    ) -> None:
+        batch.weights.append(weight)
+        batch.grads.append(grad)
+        batch.exp_avgs.append(self._pieces["exp_avg"][row])
+        batch.exp_avg_sqs.append(self._pieces["exp_avg_sq"][row])
+        batch.masters.append(self._pieces[self.master_key][row] if self.master_key else weight)
+        batch.steps.append(self._counts[row])
+        batch.groups.append(groups[self.bucket.own[row].param])
+        batch.offsets.append(self.bucket.own[row].offset)
+
+    def _cut(self, flat: Tensor) -> list[Tensor]:
+        return [segment.of_slice(flat) for segment in self.bucket.own]
+
+    def _blank(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self._empty(self.bucket.width, dtype).fill_(BLANKS.get(name, 0))
+
+    def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        return with_huge_pages(torch.empty(size, dtype=dtype, device=self._device))
+
+
+class HostShard(Shard):
+    """State in host memory. Each step brings over the gradients and the weights, and sends the weights back.
+
+    The weights make the trip because they are the truth: half of a bf16 master, and perhaps edited.
+    """
+
+    def __init__(
+        self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None, backend: str
+    ) -> None:
+        super().__init__(bucket, grads, moments, master_key)
+        self._kernels = Kernels("torch" if backend == "torch" else "auto")
+        self._host_grads = self._cut(self._empty(bucket.width, grads.dtype).zero_())
+        self._host_weights = self._cut(self._empty(bucket.width, bucket.dtype).zero_())
+
+    def fetch(self, weights: FlatWeights, used: list[bool], groups: dict[Tensor, int]) -> "Visit":
+        """Start the copies to the host."""
+        batch, homes = Batch.empty(), []
+        for row, segment in enumerate(self.bucket.own):
+            if used[row]:
+                homes.append(segment.of_param(weights[segment.param]))
+                weight = self._host_weights[row].copy_(homes[-1], non_blocking=True)
+                self._add_row(batch, row, weight, self._host_grads[row].copy_(self.grads[row], True), groups)
+        on_gpu = self._device.type == "cuda"
+        event = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+        return Visit(self._kernels, batch, homes, event)
+
+    def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        if self._device.type == "cuda":
+            return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+        return with_huge_pages(torch.empty(size, dtype=dtype, device="cpu"))
+
+
+class Visit:
+    """A slice on its way to the host."""
+
+    def __init__(self, kernels: Kernels, batch: Batch, homes: list[Tensor], event: Any) -> None:
+        self._kernels, self._batch, self._homes, self._event = kernels, batch, homes, event
+
+    def update_and_return(self, hypers: Tensor, verdict: Verdict) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+        self._kernels.update(self._batch, hypers, verdict)
+        for home, weight in zip(self._homes, self._batch.weights, strict=True):
+            home.copy_(weight, non_blocking=True)

@@ -1,0 +1,135 @@
+"""Sharded state to and from state dicts.
+
+The whole state is format 1 as `state_format.py` describes it. One rank's shard has the same keys, but each
+tensor is flat and holds only that rank's segments, end to end, and a top-level `shard` says which they are.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.bits import read_master
+from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.optimizers.sharded_state import ShardedState
+from nemo_optim.optimizers.state_format import check_shape
+from nemo_optim.parallel.buckets import BucketLayout, Segment
+from nemo_optim.parallel.collectives import gather_rows
+from nemo_optim.parallel.model import group_rank, group_size
+
+Entries = dict[Tensor, dict[str, Any]]
+
+
+def save_whole(state: ShardedState, keep: bool) -> Entries:
+    """Collective. The entries are on the CPU, and there are none for a parameter that was never stepped."""
+    entries: Entries = defaultdict(dict)
+    for shard in state.shards:
+        bucket = shard.bucket
+        counts = gather_rows(shard.steps, bucket.sharding, state.layout.device)
+        for name, flat in shard.tensors().items():
+            rows = gather_rows(flat, bucket.sharding, state.layout.device)
+            for segments, row, steps in zip(bucket.slices, rows, counts, strict=True):
+                for segment, step in zip(segments, steps, strict=False):
+                    if keep and step > 0:
+                        entry = entries[segment.param]
+                        if name not in entry:
+                            entry.update({"step": step.clone(), name: row.new_empty(segment.param.shape)})
+                        segment.of_param(entry[name].view(-1)).copy_(segment.of_slice(row))
+    for param, entry in entries.items():
+        if "master" in entry and (blank := entry["master"].isnan()).any():
+            entry["master"] = torch.where(blank, param.detach().to("cpu", torch.float32), entry["master"])
+    return entries
+
+
+def save_shard(state: ShardedState) -> Entries:
+    """Every parameter has an entry on every rank, even an empty one, so that all load the same kinds."""
+    pieces: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
+    counts: dict[Tensor, Tensor] = {}
+    for shard in state.shards:
+        counts.update(zip((segment.param for segment in shard.bucket.own), shard.steps.cpu(), strict=False))
+        for name, flat in shard.tensors().items():
+            for param in shard.bucket.params:
+                pieces[param].setdefault(name, [flat[:0]])
+            for segment in shard.bucket.own:
+                pieces[segment.param][name].append(segment.of_slice(flat))
+    return {
+        param: {"step": counts.get(param, torch.zeros((), dtype=torch.float32, device="cpu")).clone()}
+        | {name: torch.cat(parts).cpu() for name, parts in named.items()}
+        for param, named in pieces.items()
+    }
+
+
+def describe_shard(layout: BucketLayout) -> dict[str, Any]:
+    index = {param: number for number, param in enumerate(layout.params)}
+    return _position(layout) | {
+        "shapes": [list(param.shape) for param in layout.params],
+        "placed": [[index[param] for param in params] for params in layout.history],
+        "ranges": {index[param]: ranges for param, ranges in _own_ranges(layout).items()},
+    }
+
+
+def place_as_saved(
+    layout: BucketLayout, saved: dict[str, Any], name: Callable[[Tensor], str]
+) -> dict[Tensor, int]:
+    """Repeat a shard's layout, or refuse it. Returns how many elements of each parameter it should hold."""
+    fix = "Only the whole state, from state_dict(), loads into another layout"
+    for key, value in _position(layout).items():
+        if saved[key] != value:
+            raise ValueError(f"This shard was saved with {key} {saved[key]}, and here that is {value}. {fix}")
+    for param, shape in zip(layout.params, saved["shapes"], strict=True):
+        check_shape(param, "weight", shape, name)
+    for indices in saved["placed"]:
+        layout.place([layout.params[index] for index in indices])
+    own = _own_ranges(layout)
+    for index in (index for indices in saved["placed"] for index in indices):
+        if saved["ranges"].get(index) != own.get(param := layout.params[index]):
+            raise ValueError(f"This shard holds another part of {name(param)} than this rank owns. {fix}")
+    return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
+
+
+def load(state: ShardedState, entries: Entries, whole: bool) -> None:
+    """Takes checked entries, of the whole state or of this rank's shard, and replaces all state."""
+    forms = {}
+    for form in ("remainder", "master"):  # if both occur, the one that can hold either
+        forms.update({param.dtype: form for param, entry in entries.items() if form in entry})
+    read: dict[Tensor, int] = defaultdict(int)
+    for shard in state.shards:
+        tensors = shard.reset(forms.get(shard.bucket.dtype))
+        for row, segment in enumerate(shard.bucket.own):
+            if (entry := entries.get(segment.param)) is None:
+                continue
+            source = segment if whole else segment._replace(offset=read[segment.param])
+            read[segment.param] += segment.size
+            shard.steps[row] = entry["step"]
+            for name, flat in tensors.items():
+                if (piece := _piece(entry, name, source, segment)) is not None:
+                    segment.of_slice(flat).copy_(piece)
+
+
+def _piece(entry: dict[str, Any], name: str, source: Segment, segment: Segment) -> Tensor | None:
+    if name in entry:
+        return source.of_param(entry[name].reshape(-1))
+    if name in MASTER_KEYS and "remainder" in entry and segment.param.dtype == torch.bfloat16:
+        weight = segment.of_param(segment.param.detach().reshape(-1))
+        return read_master(weight, source.of_param(entry["remainder"].reshape(-1)).to(weight.device))
+    return None
+
+
+def _position(layout: BucketLayout) -> dict[str, int]:
+    return {
+        "data-parallel size": group_size(layout.data.everyone),
+        "data-parallel rank": group_rank(layout.data.everyone),
+        "sharding size": layout.data.dense.size,
+        "bucket size": layout.capacity,
+    }
+
+
+def _own_ranges(layout: BucketLayout) -> dict[Tensor, list[list[int]]]:
+    """The offset and size of each of this rank's segments."""
+    ranges = defaultdict(list)
+    for bucket in layout.buckets:
+        for segment in bucket.own:
+            ranges[segment.param].append([segment.offset, segment.size])
+    return dict(ranges)

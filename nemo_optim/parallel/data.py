@@ -1,0 +1,173 @@
+"""The data-parallel ranks: which of them share out the optimizer's state, and which repeat it."""
+
+import socket
+import zlib
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_optim.parallel.model import (
+    ModelParallelism,
+    NormScope,
+    check_group,
+    default_data_group,
+    expert_data_group,
+    group_rank,
+    group_size,
+    is_expert,
+)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    group: ProcessGroup | None
+    """The ranks that each own one slice."""
+    replicas: ProcessGroup | None = None
+    """The ranks that own the same slice as this one."""
+
+    @property
+    def size(self) -> int:
+        return group_size(self.group)
+
+    @property
+    def rank(self) -> int:
+        return group_rank(self.group)
+
+
+@dataclass(frozen=True)
+class DataParallelism:
+    everyone: ProcessGroup | None
+    dense: Sharding
+
+    @classmethod
+    def from_options(
+        cls,
+        process_group: ProcessGroup | None,
+        distributed_process_group: ProcessGroup | None,
+        redundant_process_group: ProcessGroup | None,
+        disable_distributed_parameters: bool,
+        distribute_within_nodes: bool,
+        distributed_size: int | None,
+    ) -> Self:
+        check_group("process_group", process_group)
+        check_group("distributed_process_group", distributed_process_group)
+        check_group("redundant_process_group", redundant_process_group)
+        everyone = default_data_group() if process_group is None else process_group
+        given = distributed_process_group is not None or redundant_process_group is not None
+        ways = {
+            "distributed_process_group": given,
+            "disable_distributed_parameters": disable_distributed_parameters,
+            "distribute_within_nodes": distribute_within_nodes,
+            "distributed_size": distributed_size is not None,
+        }
+        if len(chosen := [name for name, value in ways.items() if value]) > 1:
+            raise ValueError(f"{' and '.join(chosen)} each say how to shard the state. Give only one")
+        if given:
+            shared = everyone if distributed_process_group is None else distributed_process_group
+            return cls(everyone, _checked(Sharding(shared, redundant_process_group), everyone))
+        if distribute_within_nodes and group_size(everyone) > 1:
+            return cls(everyone, _split(everyone, _gather(socket.gethostname(), everyone)))
+        size = group_size(everyone)
+        width = (
+            1 if disable_distributed_parameters else size if distributed_size is None else distributed_size
+        )
+        if not isinstance(width, Integral) or width < 1 or size % width:
+            raise ValueError(f"distributed_size={width!r} must divide the {size} data-parallel ranks")
+        if width in (1, size):
+            return cls(everyone, Sharding(everyone) if width == size else Sharding(None, everyone))
+        return cls(everyone, _split(everyone, [rank // width for rank in range(size)]))
+
+    def sharding(self, param: Tensor) -> Sharding:
+        return Sharding(expert_data_group()) if is_expert(param) else self.dense
+
+    def check_apart(self, model: ModelParallelism) -> None:
+        if len(_members(self.everyone) & _members(model.group())) > 1:
+            raise ValueError(
+                "process_group holds ranks of the model-parallel group, whose weights differ. Pass the "
+                "data-parallel group as process_group, or initialise megatron-core before the optimizer"
+            )
+        if self.everyone is None and group_size(default_data_group()) > 1:
+            raise ValueError(
+                "The optimizer was built before the process group, so it would not reduce its gradients. "
+                "Build it after init_process_group()"
+            )
+
+    @torch.no_grad()
+    def broadcast(self, params: list[Tensor], device: torch.device) -> None:
+        """Give every rank the first rank's weights, having made sure that they have the same parameters."""
+        if group_size(self.everyone) == 1:
+            return
+        outline = [(tuple(param.shape), param.dtype, param.requires_grad) for param in params]
+        digest = zlib.crc32(repr(outline).encode())
+        extremes = torch.tensor([digest, -digest], device=device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.everyone)
+        if int(extremes.sum()):
+            raise ValueError(
+                "The data-parallel ranks passed different parameters. Shapes, dtypes, order and "
+                "requires_grad must agree. With model parallelism, pass the data-parallel process_group"
+            )
+        for param in params:
+            group = expert_data_group() if is_expert(param) else self.everyone
+            if group_size(group) > 1 and param.numel():
+                values = param.detach().contiguous()
+                dist.broadcast(values, group=group, group_src=0)
+                if not param.is_contiguous():
+                    param.copy_(values)
+
+    def norm_scope(self, model: ModelParallelism, params: list[Tensor]) -> NormScope:
+        """The scope for slices of these parameters' gradients."""
+        counted = model.unique(params)
+        if group_rank(self.dense.replicas):
+            counted = [unique and is_expert(param) for unique, param in zip(counted, params, strict=True)]
+        groups = [self.everyone, model.group()]
+        sizes = [group_size(group) for group in groups]
+        if min(sizes) > 1 and sizes[0] * sizes[1] == dist.get_world_size():
+            return NormScope(counted, [dist.group.WORLD])
+        return NormScope(counted, groups)
+
+
+def _members(group: ProcessGroup | None) -> set[int]:
+    return set() if group is None else set(dist.get_process_group_ranks(group))
+
+
+def _checked(sharding: Sharding, everyone: ProcessGroup | None) -> Sharding:
+    shared, repeated = _members(sharding.group), _members(sharding.replicas)
+    fills = sharding.size * group_size(sharding.replicas) == group_size(everyone)
+    if not fills or len(shared & repeated) > 1 or not shared | repeated <= _members(everyone):
+        raise ValueError(
+            f"distributed_process_group {sorted(shared)} and redundant_process_group {sorted(repeated)} "
+            f"must be a row and a column of a grid of process_group's ranks, {sorted(_members(everyone))}"
+        )
+    return sharding
+
+
+def _gather(value: Any, group: ProcessGroup | None) -> list[Any]:
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _split(everyone: ProcessGroup | None, labels: list[Any]) -> Sharding:
+    """Shard among the ranks with this one's label. It makes groups, so all the job's ranks call it."""
+    assert everyone is not None
+    rows: dict[Any, list[int]] = {}
+    for label, rank in zip(labels, dist.get_process_group_ranks(everyone), strict=True):
+        rows.setdefault(label, []).append(rank)
+    if len(counts := {len(row) for row in rows.values()}) > 1:
+        raise ValueError(
+            f"distribute_within_nodes needs equally many of these ranks on each node, not {sorted(counts)}"
+        )
+    row = rows[labels[everyone.rank()]]
+    column = [other[row.index(dist.get_rank())] for other in rows.values()]
+    own = tuple(row), tuple(column)
+    timeout = everyone._get_backend(everyone._device_types[0]).options._timeout  # type: ignore[attr-defined]
+    made = {
+        ranks: dist.new_group(ranks, timeout, dist.get_backend(everyone))
+        for ranks in sorted({ranks for pair in _gather(own, None) for ranks in pair if len(ranks) > 1})
+    }
+    return Sharding(*map(made.get, own))

@@ -26,6 +26,7 @@ def time_once(step: Callable[[], object], device: str) -> tuple[float, float]:
         return (time.perf_counter() - start,) * 2
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
+    torch.cuda._sleep(1 << 25)  # the host gets ahead, as it would behind a backward pass
     begin.record()
     start = time.perf_counter()
     step()

@@ -80,6 +80,10 @@ def check_storage(tensor: Tensor, device: torch.device) -> None:
     """Make sure that every element of a tensor lies in memory that the device can address."""
     if tensor.device != device:
         raise TensorError(tensor, f"one of its tensors is on {tensor.device}. Move it to {device}")
+    if tensor._is_zerotensor() or tensor.is_neg():
+        raise TensorError(
+            tensor, "one of its tensors is a lazy zero or negation. Copy it into a plain tensor"
+        )
     if tensor.is_contiguous():
         span = tensor.numel()
     else:

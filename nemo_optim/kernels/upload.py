@@ -7,7 +7,7 @@ from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.kernels.table import MeasureTable, UpdateTable
 
 _SPARES = 16
-"""Captured uploads that may follow one eager step."""
+"""Captured uploads that may follow one eager step. A step makes up to two of one table."""
 
 
 class Upload:
@@ -51,7 +51,7 @@ class Upload:
         if not self._spares or len(self._spares[0]) < size:
             raise RuntimeError(
                 "No pinned memory is ready for this capture's table of addresses. Run one eager step with "
-                f"the same parameters first, and again after every {_SPARES} captured steps"
+                f"the same parameters first, and again after every {_SPARES // 2} captured steps"
             )
         source = self._spares.pop()[:size]
         self._captured.append(source)

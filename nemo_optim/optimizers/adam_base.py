@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -56,7 +57,7 @@ class AdamBase(ClippingOptimizer):
         if self.capturable:
             device = self._device
             self.param_groups[:] = [
-                group if isinstance(group, DeviceGroup) else DeviceGroup(group, device)
+                group if isinstance(group, DeviceGroup) else DeviceGroup(group, device, self.param_groups)
                 for group in self.param_groups
             ]
 
@@ -74,10 +75,25 @@ class AdamBase(ClippingOptimizer):
         saved, start = [], 0
         for group in self.param_groups:
             end = start + len(group["params"])
-            saved.append({**group, "lr": float(group["lr"]), "params": list(range(start, end))})
+            saved.append(_plain({**group, "lr": float(group["lr"]), "params": list(range(start, end))}))
             start = end
         return saved
 
     def _load_settings(self, settings: list[dict[str, Any]]) -> None:
-        for group, saved in zip(self.param_groups, settings, strict=True):
-            group.update(saved)
+        rows = [(group, group["lr"], saved) for group, saved in zip(self.param_groups, settings, strict=True)]
+        for group, lr, saved in rows:
+            rates = {wanted.get("lr") for _, other, wanted in rows if other is lr}
+            if isinstance(lr, Tensor) and "lr" in saved and len(rates) == 1:
+                # The caller may go on setting the rate through this tensor.
+                group.update(saved | {"lr": lr.fill_(saved["lr"])})
+            else:
+                group.update(saved)
+
+
+def _plain(group: dict[str, Any]) -> dict[str, Any]:
+    """Without NumPy's scalars, which `weights_only=True` refuses to load."""
+
+    def plain(value: Any) -> Any:
+        return value.item() if isinstance(value, np.generic) else value
+
+    return {key: plain(value) for key, value in group.items()} | {"betas": tuple(map(plain, group["betas"]))}

@@ -106,7 +106,7 @@ class ClippingOptimizer(UnscalingOptimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        with torch.no_grad():
+        with stepping():
             self._load(state_dict)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -243,6 +243,13 @@ def check_max_norm(value: float | None) -> float:
 def check_norm_type(norm_type: float) -> None:
     if norm_type != 2:
         raise ValueError(f"norm_type must be 2, the only norm that is fused, not {norm_type!r}")
+
+
+@contextmanager
+def stepping() -> Iterator[None]:
+    """State made in inference mode could never be updated outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:

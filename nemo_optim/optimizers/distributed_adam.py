@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from nemo_optim.kernels.interface import Verdict
 from nemo_optim.optimizers import options, shard_format
 from nemo_optim.optimizers.adam_base import AdamBase
-from nemo_optim.optimizers.base import check_max_norm, check_norm_type, clip_factor, run_closure
+from nemo_optim.optimizers.base import check_max_norm, check_norm_type, clip_factor, run_closure, stepping
 from nemo_optim.optimizers.deferred import Deferred
 from nemo_optim.optimizers.masters import MasterPolicy, stored_master
 from nemo_optim.optimizers.options import DType
@@ -126,12 +126,12 @@ class DistributedFusedAdam(AdamBase):
 
     def init_params(self, params: Params | None = None) -> None:
         """Allocate state and gradient slices now, for these or all parameters, not at step 1."""
-        with self._naming_errors():
+        with stepping(), self._naming_errors():
             if params is None:
                 self._layout.place_trainable()
             else:
                 self._layout.place([param for param in self._own(params) if param.requires_grad])
-        self._sharded.allocate()
+            self._sharded.allocate()
         self._reducer.listen()
 
     def init_params_bucket(self, params: Params) -> None:
@@ -153,15 +153,15 @@ class DistributedFusedAdam(AdamBase):
         self._data.check_apart(self._parallelism)
         if self._reducer.listen():
             self._warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
-        with self._naming_errors():
+        with stepping(), self._naming_errors():
             self._reducer.sync()
-        self._sharded.allocate()
+            self._sharded.allocate()
 
     def param_sync(self) -> None:
         """Wait for an overlapped gather of the weights."""
         self._gatherer.finish()
 
-    @torch.no_grad()
+    @stepping()
     def grad_norm(
         self, parameters: Params | None = None, norm_type: float = 2.0, force: bool = False
     ) -> Tensor:
@@ -218,7 +218,7 @@ class DistributedFusedAdam(AdamBase):
                 "This step's gradients include the last step's. Only the optimizer's zero_grad() clears "
                 "them; the model's does not."
             )
-        with torch.no_grad(), self._naming_errors():
+        with stepping(), self._naming_errors():
             scale = read_scale(self, grad_scaler, (), self._device)
             norm = self._norm(scale, None)
             verdict = self._verdict(norm, scale)

@@ -14,7 +14,7 @@ from nemo_optim.kernels.checks import check_gradient, check_storage, check_weigh
 from nemo_optim.kernels.interface import Batch, is_capturing
 from nemo_optim.kernels.survey import survey
 from nemo_optim.optimizers.adam_base import AdamBase
-from nemo_optim.optimizers.base import Gradients, run_closure
+from nemo_optim.optimizers.base import Gradients, run_closure, stepping
 from nemo_optim.optimizers.masters import (
     MASTER_KEYS,
     MasterPolicy,
@@ -23,6 +23,8 @@ from nemo_optim.optimizers.masters import (
     stored_master,
 )
 from nemo_optim.optimizers.state_format import read_adam
+
+_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class MegatronFusedAdam(AdamBase):
@@ -78,7 +80,7 @@ class MegatronFusedAdam(AdamBase):
         self.set_grad_none = set_grad_none
         self._masters = MasterPolicy.from_options("master_weights", master_weights, store_param_remainders)
         self._fitted: object = None
-        """Describes the weights that the state was last made to fit."""
+        """Describes the weights, and the state that was last made to fit them."""
         self._add_groups(
             params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable
         )
@@ -89,7 +91,7 @@ class MegatronFusedAdam(AdamBase):
         loss = run_closure(closure)
         self._check_capture()
         found = self._gradients()
-        with torch.no_grad(), self._naming_errors(found.params, found.grads):
+        with stepping(), self._naming_errors(found.params, found.grads):
             scale = self._read_scale(grad_scaler)
             norm = self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
             verdict = self._decide(norm, scale)
@@ -103,20 +105,22 @@ class MegatronFusedAdam(AdamBase):
 
     def _batch(self, found: Gradients) -> Batch:
         params = found.params
-        states: list[Any] = list(map(self.state.get, params))
+        states = list(map(self.state.__getitem__, params))
         weights = list(map(id, params)), survey(params).layout
-        if weights != self._fitted or not all(states):
+        if (weights, list(map(len, states))) != self._fitted:
             for param, grad in zip(params, found.grads, strict=True):
                 check_weight(param)
                 check_gradient(param, grad)
             states = [self._fit_state(param) for param in params]
-            self._fitted = weights
+            self._fitted = weights, list(map(len, states))
         batch = Batch(params, found.grads, [], [], [], [], found.groups, [0] * len(params))
         for param, state in zip(params, states, strict=True):
             batch.exp_avgs.append(state["exp_avg"])
             batch.exp_avg_sqs.append(state["exp_avg_sq"])
             batch.masters.append(state["remainder"] if "remainder" in state else state.get("master", param))
             batch.steps.append(state["step"])
+        if set(map(type, batch.steps)) - {Tensor}:  # someone has assigned a number
+            batch.steps = [self._fit_state(param)["step"] for param in params]
         if all(map(is_, batch.masters, params)):
             batch.masters = params  # which spares them a second look
         return batch
@@ -125,17 +129,18 @@ class MegatronFusedAdam(AdamBase):
         """Make a parameter's state, or follow its weight to another device or dtype."""
         state, key = self.state[param], self._masters.key(param.dtype)
         forms = [name for name in MASTER_KEYS if name in state]
-        if state and state["exp_avg"].device == param.device and forms == ([key] if key else []):
+        placed = all(getattr(state.get(name), "device", None) == param.device for name in _ADAM_KEYS)
+        if placed and forms == ([key] if key else []):
             return state
         if is_capturing(param.device):
             raise RuntimeError(
                 f"The state of {self._name(param)} would be made inside a CUDA graph, and so reset by every "
                 "replay. Run one step that reaches this parameter before the capture"
             )
-        if not state:
-            state.update(_zero_state(param))
-        for name in ("step", "exp_avg", "exp_avg_sq"):
-            state[name] = state[name].to(param.device)
+        if not all(name in state for name in _ADAM_KEYS):
+            state.update(_zero_state(param) | state)
+        for name in _ADAM_KEYS:
+            state[name] = torch.as_tensor(state[name], dtype=torch.float32, device=param.device)
         if key:
             check_storage(param, param.device)
             state[key] = convert_master(param, stored_master(state), key)

@@ -11,6 +11,7 @@ from nemo_optim.kernels.interface import HYPER_COLUMNS, LR, hyper_row, is_captur
 
 _SETTINGS = ("betas", "eps", "weight_decay", "adam_w_mode", "bias_correction")
 """A group's keys that reach the kernels, apart from the rate."""
+_UNSUPPORTED = {"amsgrad": "Use torch.optim.AdamW for it", "maximize": "Negate the loss instead"}
 
 
 def check_settings(group: dict[str, Any]) -> None:
@@ -20,7 +21,7 @@ def check_settings(group: dict[str, Any]) -> None:
     betas = group["betas"]
     if not hasattr(betas, "__len__") or len(betas) != 2 or not all(0 <= _number(beta) < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas!r}")
-    for name, fix in (("amsgrad", "Use torch.optim.AdamW for it"), ("maximize", "Negate the loss instead")):
+    for name, fix in _UNSUPPORTED.items():
         if group.get(name):
             raise ValueError(f"{name}=True is not supported. {fix}")
 
@@ -31,6 +32,7 @@ def _number(value: object) -> float:
 
 
 def _row(group: dict[str, Any], lr: float) -> list[float]:
+    check_settings({**group, "lr": 0.0})  # the rate may be on the device
     return hyper_row(lr, *(group[name] for name in _SETTINGS))
 
 
@@ -38,29 +40,27 @@ class DeviceGroup(dict[str, Any]):
     """A parameter group whose settings are mirrored on the device as they are assigned.
 
     A replayed CUDA graph runs no Python, so `group["lr"] = x` must itself write to the memory that the
-    graph reads. `group["lr"]` is always a tensor: either a view of that memory, or the caller's own, which
-    each step reads.
+    graph reads. Assignment copies the value, and leaves `group["lr"]` a view of that memory. Until then it
+    may be a tensor of the caller's, given with the group, which each step reads.
     """
 
-    def __init__(self, group: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, group: dict[str, Any], device: torch.device, others: list[dict[str, Any]]) -> None:
         super().__init__(group)
-        self._captured: list[Tensor] = []
-        """The caller's rate tensors that some graph reads."""
-        self._in_graph = False
+        lr = group["lr"]
+        # With these groups a rate is a tensor even if the caller gave a number, so `lr` may be one of ours.
+        ours = (v for g in others if isinstance(g, DeviceGroup) for v in g.values() if v is not g._source)
+        callers = isinstance(lr, Tensor) and not any(lr is value for value in ours)
+        self._source: Any = lr if callers else None
         self._view: Tensor | None = None
         self._place(device)
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        return dict, (self.plain(),)
-
-    def plain(self) -> dict[str, Any]:
-        """A copy with the rate as a number."""
-        return {**self, "lr": float(self["lr"])}
+        return dict, ({**self, "lr": float(self["lr"])},)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
             value = self._set_rate(value)
-        elif key in _SETTINGS:
+        elif key in (*_SETTINGS, *_UNSUPPORTED):
             self._write_settings({**self, key: value})
         super().__setitem__(key, value)
 
@@ -75,44 +75,36 @@ class DeviceGroup(dict[str, Any]):
     def row(self, device: torch.device) -> Tensor:
         if device != self._row.device:
             self._place(device)
-        lr, capturing = self["lr"], is_capturing(device)
-        self._in_graph |= capturing
-        if capturing and lr.device != device:
-            raise RuntimeError(
-                f"lr is a tensor on {lr.device}, which a graph on {device} cannot read. Move it"
-            )
-        if lr is not self._view:
-            self._row[LR].copy_(lr.reshape(()))
-            if capturing:
-                self._captured.append(lr)
+        if (lr := self["lr"]) is self._source:
+            if lr.device != device and is_capturing(device):
+                raise RuntimeError(f"lr is on {lr.device}, which a graph on {device} cannot read. Move it")
+            self._row[LR].copy_(torch.where(self._follows_source, lr.reshape(()), self._row[LR]))
         return self._row
 
     def _place(self, device: torch.device) -> None:
         lr = self["lr"]
-        lr = lr.item() if self._view is not None else lr
         self._row = torch.zeros(HYPER_COLUMNS, dtype=widest_float(device), device=device)
+        self._follows_source = torch.ones((), dtype=torch.bool, device=device)
         self._write_settings(self)
-        self["lr"] = lr
+        if lr is not self._source:
+            self["lr"] = float(lr)
 
     def _write_settings(self, group: dict[str, Any]) -> None:
         values = torch.tensor(_row(group, 0.0)[LR + 1 :], dtype=self._row.dtype, device="cpu")
         self._row[LR + 1 :].copy_(values, non_blocking=True)
 
     def _set_rate(self, value: float | Tensor) -> Tensor:
-        if value is self._view:
+        if isinstance(value, Tensor) and value is self["lr"]:  # as after `group["lr"] *= x`
             return value
         if self._view is not None:
             # Whoever kept the old `group["lr"]`, as the base of a schedule say, must keep the old value.
             self._view.data = self._view.clone()
-            self._view = None
-        value = value.detach() if isinstance(value, Tensor) and value.requires_grad else value
-        self._row[LR].fill_(value.reshape(()) if isinstance(value, Tensor) else value)
-        if self._captured:
-            for tensor in self._captured:
-                tensor.fill_(self._row[LR])
-            return self._captured[-1]
-        if isinstance(value, Tensor) and not self._in_graph:
-            return value
+        elif self._source is not None:
+            self._follows_source.zero_()
+        if isinstance(value, Tensor):
+            self._row[LR].copy_(value.detach().reshape(()))
+        else:
+            self._row[LR].fill_(value)
         self._view = self._row[LR].detach()
         return self._view
 

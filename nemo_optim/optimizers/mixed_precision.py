@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.checks import check_gradient, check_weight
 from nemo_optim.kernels.interface import is_capturing
-from nemo_optim.optimizers.base import ClippingOptimizer, Gradients, run_closure
+from nemo_optim.optimizers.base import ClippingOptimizer, Gradients, run_closure, stepping
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 from nemo_optim.optimizers.state_format import check_shape, check_version, pair_up
 
@@ -103,7 +103,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         if is_capturing(self._device):
             raise RuntimeError("This step cannot be captured. Use MegatronFusedAdam(capturable=True)")
         found = self._gradients()
-        with torch.no_grad(), self._naming_errors(found.params, found.grads):
+        with stepping(), self._naming_errors(found.params, found.grads):
             for param, grad in zip(found.params, found.grads, strict=True):
                 check_weight(param)
                 check_gradient(param, grad)
@@ -189,5 +189,23 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             if p.dtype in _HALVES
         }
         with self._replaced(wide):
-            self.optimizer.load_state_dict(inner | {"state": state})
+            self._load_inner(inner | {"state": state})
         self._masters = masters
+
+    def _load_inner(self, state_dict: dict[str, Any]) -> None:
+        """torch swaps the new state in first, and only then may find that it is another optimizer's."""
+        before = self.state, self.param_groups
+        wanted = self.defaults.keys() & self.param_groups[0].keys()
+        try:
+            self.optimizer.load_state_dict(state_dict)
+            if missing := [key for key in wanted if any(key not in group for group in self.param_groups)]:
+                raise KeyError(min(missing))
+        except KeyError as error:
+            self.state, self.param_groups = before
+            kind = type(self.optimizer).__name__
+            raise ValueError(
+                f"This state dict lacks {error}, so it is not from {kind}. Nothing was loaded"
+            ) from None
+        except BaseException:
+            self.state, self.param_groups = before
+            raise

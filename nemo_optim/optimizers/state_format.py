@@ -72,6 +72,8 @@ def check_shape(
 def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     result = []
     for group, saved in zip(groups, saved_groups, strict=True):
+        if "betas" not in saved or not {"amsgrad", "bias_correction"} & saved.keys():
+            raise ValueError(f"A saved group has the keys {sorted(saved)}. It is not from an Adam optimizer")
         check_settings({**group, **saved})
         settings = deepcopy({k: v for k, v in saved.items() if k not in _NOT_SETTINGS | _TORCH_SWITCHES})
         if "decoupled_weight_decay" in settings:

@@ -23,7 +23,14 @@ from nemo_optim.parallel.model import (
 
 def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
     """`main_grad` where Megatron's DDP wrapper has set it, and `.grad` otherwise."""
-    return [p.grad if (main := getattr(p, "main_grad", None)) is None else main for p in params]
+    return [plain_grad(p) if (main := getattr(p, "main_grad", None)) is None else main for p in params]
+
+
+def plain_grad(param: Tensor) -> Tensor | None:
+    """`.grad`, written out if autograd left it as zeros with no memory, or with its sign only noted."""
+    if (grad := param.grad) is not None and (grad._is_zerotensor() or grad.is_neg()):
+        grad = param.grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad)
+    return grad
 
 
 def is_sequence_parallel(param: Tensor) -> bool:

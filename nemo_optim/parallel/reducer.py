@@ -21,7 +21,7 @@ from nemo_optim.kernels.pages import with_huge_pages
 from nemo_optim.parallel.backward import after_backward, listen
 from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_whole_gradient
 from nemo_optim.parallel.collectives import Finish, Scratch, start_reduce
-from nemo_optim.parallel.gradients import gradients_of
+from nemo_optim.parallel.gradients import gradients_of, plain_grad
 from nemo_optim.parallel.model import group_size
 
 _EARLY, _LATE = False, True
@@ -169,7 +169,7 @@ class GradientReducer:
 
     def _hold(self, param: Tensor) -> None:
         """Move a gradient out of `.grad`."""
-        if (grad := param.grad) is None:
+        if (grad := plain_grad(param)) is None:
             return
         check_gradient(param, grad)
         if (held := self._held.get(param)) is not None:

@@ -31,7 +31,9 @@ class Alarm:
             self._streak = torch.zeros((), dtype=torch.int32, device=device)
             self._mirror = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
             self._seen = self._mirror.numpy()
-        self._mirror.copy_(self._streak.add_(1).mul_(condition), non_blocking=True)
+        # A full streak is never reset, as the host may not have seen it yet.
+        lasting = condition | (self._streak >= patience)
+        self._mirror.copy_(self._streak.add_(1).mul_(lasting), non_blocking=True)
         if self._seen >= patience:
             self._raised = True
             warnings.warn(message, RuntimeWarning, stacklevel=3)

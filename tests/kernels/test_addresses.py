@@ -15,6 +15,13 @@ from tests.support.oracle import Oracle, step_both
 from tests.support.targets import Target, assert_same, fill_grads, run, snapshot
 
 
+def require_free_gpu_memory(gibibytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
 def warmed_up(target, *shapes, dtype=torch.float32):
     params = target.params(*shapes, dtype=dtype)
     optimizer = target.adam(params, max_norm=1.0)
@@ -144,6 +151,8 @@ def test_offsets_past_two_to_the_31(compiled, monkeypatch):
         plan(self, *args)
         self.runs = [run._replace(first=run.end - 1) for run in self.runs]
 
+    if compiled.device == "cuda":  # only a CPU leaves untouched pages unallocated
+        require_free_gpu_memory(17)
     monkeypatch.setattr(table._Table, "_plan", last_chunk_only)
     tensors = [torch.empty(2**31 + 5, dtype=torch.bfloat16, device=compiled.device) for _ in range(4)]
     for tensor, value in zip(tensors, (1, 3, 0, 0), strict=True):
@@ -157,8 +166,7 @@ def test_offsets_past_two_to_the_31(compiled, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_whole_tensor_past_two_to_the_31():
-    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
-        pytest.skip("needs 32 GiB of free GPU memory")
+    require_free_gpu_memory(30)
     param = torch.nn.Parameter(torch.ones(2**31 + 5, dtype=torch.bfloat16, device="cuda"))
     param.grad = torch.zeros_like(param)
     param.grad[0], param.grad[-1] = 3, 4

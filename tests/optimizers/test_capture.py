@@ -86,6 +86,11 @@ def test_replays_follow_the_callers_rate_tensor(triton):
     for group in eager.optimizer.param_groups:
         group["lr"] = 0.25
     advance(eager, graphed, replay, 0)
+    for job in (eager, graphed):  # assignment parts one group from the tensor, and does not write to it
+        job.optimizer.param_groups[0]["lr"] = 0.5
+    eager.optimizer.param_groups[1]["lr"] = float(rate.mul_(0.5))
+    advance(eager, graphed, replay, 1)
+    assert float(rate) == 0.125
 
 
 def test_replays_follow_loaded_state_and_edited_weights(triton):
@@ -111,12 +116,63 @@ def test_eager_steps_between_replays_do_not_disturb_the_graph(triton):
         advance(eager, graphed, replay, seed + 10)
 
 
+def test_two_graphs_keep_their_own_tables(triton):
+    eager, graphed, first = twins(triton)
+    outcomes = {first: graphed.optimizer.last_step}
+    second = capture(graphed.step, triton.device)
+    eager.step()
+    outcomes[second] = graphed.optimizer.last_step
+    for seed, replay in enumerate([first, second, first]):
+        graphed.optimizer.last_step = outcomes[replay]
+        advance(eager, graphed, replay, seed)
+
+
+def test_a_graph_outlives_the_table_that_it_found_uploaded(triton):
+    params = triton.params(5)
+    fill_grads(params)
+    optimizer, static = triton.adam(params, capturable=True), params[0].grad
+    optimizer.step()
+    replay = capture(optimizer.step, triton.device)
+    captured = optimizer.last_step
+    params[0].grad = static * 2
+    optimizer.step()
+    static.fill_(3)
+    replay()
+    assert float(captured.grad_norm) == pytest.approx(45**0.5)
+
+
+def test_state_is_never_made_in_a_capture(triton):
+    job = Job(triton)
+    job.step()
+    del job.optimizer.state[job.params[0]]
+    with pytest.raises(RuntimeError, match=r"state of parameter 0 of group 0.* would be made"):
+        capture(job.step, job.device)
+
+
+def test_captures_stop_when_the_pinned_memory_runs_out(triton):
+    params = triton.params(5)
+    fill_grads(params)
+    optimizer, kept = triton.adam(params, capturable=True), []
+    optimizer.step()
+
+    def step():
+        kept.append(params[0].grad)
+        params[0].grad = params[0].grad.clone()
+        optimizer.step()
+
+    graphs = [capture(step, triton.device) for _ in range(16)]
+    with pytest.raises(RuntimeError, match="Run one eager step"):
+        capture(step, triton.device)
+    optimizer.step()
+    graphs.append(capture(step, triton.device))
+
+
 @pytest.mark.parametrize(
     ("capturable", "warm", "message"),
     [(False, True, "capturable=True"), (True, False, "eager step|before the capture")],
 )
-def test_a_capture_that_would_freeze_or_reset_something_is_refused(interpreted, capturable, warm, message):
-    job = Job(interpreted, capturable=capturable)
+def test_a_capture_that_would_freeze_or_reset_something_is_refused(triton, capturable, warm, message):
+    job = Job(triton, capturable=capturable)
     if warm:
         job.step()
     with pytest.raises(RuntimeError, match=message):
@@ -152,8 +208,8 @@ def test_launches_and_uploads_do_not_grow_with_the_tensors(interpreted):
     def record(optimizer):
         with Tape().recording(capturing=False) as tape:
             optimizer.step()
-        copies = [result for func, result in tape.operations if func is torch.ops.aten._to_copy.default]
-        return tape.launches, sum(copy.dtype == torch.int64 for copy in copies), len(tape.operations)
+        copies = [dtype for func, dtype in tape.operations if func is torch.ops.aten._to_copy.default]
+        return tape.launches, copies.count(torch.int64), len(tape.operations)
 
     records = []
     for count in (1, 30):

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     "megatron_fused_adam": MegatronFusedAdam,
+    "distributed_fused_adam": DistributedFusedAdam,
 }
 
 

@@ -17,7 +17,7 @@ from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS, get_optimizer, pars
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError
 
-from nemo_optim import MegatronFusedAdam, register
+from nemo_optim import DistributedFusedAdam, MegatronFusedAdam, register
 from nemo_optim.registry import OPTIMIZERS
 
 
@@ -52,18 +52,20 @@ def test_an_earlier_holder_of_the_name_moves_to_the_apex_prefix(name):
     assert get_optimizer(f"apex_{name}").func is torch.optim.NAdam
 
 
-@pytest.mark.parametrize("params", ["auto", "MegatronFusedAdam_params"])
-def test_parameter_dataclass(params):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("params", ["auto", "{}_params"])
+def test_parameter_dataclass(name, params):
     register()
-    assert issubclass(AVAILABLE_OPTIMIZER_PARAMS["megatron_fused_adam_params"], OptimizerParams)
+    params = params.format(OPTIMIZERS[name].__name__)
+    assert issubclass(AVAILABLE_OPTIMIZER_PARAMS[f"{name}_params"], OptimizerParams)
     block = {"name": params, "params": {"max_norm": 0.5, "betas": [0.8, 0.9]}}
-    options = parse_optimizer_args("megatron_fused_adam", block)
-    optimizer = get_optimizer("megatron_fused_adam", **options)([torch.ones(1, requires_grad=True)])
+    options = parse_optimizer_args(name, block)
+    optimizer = get_optimizer(name, **options)([torch.ones(1, requires_grad=True)])
     assert optimizer.max_norm == 0.5
     assert tuple(optimizer.param_groups[0]["betas"]) == (0.8, 0.9)
     assert optimizer.param_groups[0]["eps"] == 1e-8
     with pytest.raises(ConfigKeyError, match="max_nrom"):
-        parse_optimizer_args("megatron_fused_adam", {"name": params, "params": {"max_nrom": 1}})
+        parse_optimizer_args(name, {"name": params, "params": {"max_nrom": 1}})
 
 
 class Regression(ModelPT):
@@ -86,11 +88,12 @@ class Regression(ModelPT):
         return []
 
 
-def fit(optim, max_steps, *, clip=None, resume=None):
+def fit(optim, max_steps, *, clip=None, resume=None, stop_at=None):
     recipe = OmegaConf.create({"trainer": {"gradient_clip_val": 0.25}, "model": {"optim": optim}})
     trainer = pl.Trainer(
         accelerator="cpu",
         max_steps=max_steps,
+        max_epochs=stop_at,  # An epoch is one step. Unlike max_steps, this leaves the schedule alone.
         gradient_clip_val=clip,
         logger=False,
         enable_checkpointing=False,
@@ -125,6 +128,76 @@ def test_model_pt_trains_and_resumes_with_the_stable_diffusion_block(tmp_path):
     fit(block, 4).trainer.save_checkpoint(tmp_path / "half.ckpt")
     resumed = fit(block, 8, resume=tmp_path / "half.ckpt")
     torch.testing.assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+FOUR_FLAGS = dict.fromkeys(
+    ("overlap_grad_sync", "overlap_param_sync", "contiguous_grad_buffer", "contiguous_param_buffer"), True
+)
+DISTRIBUTED_BLOCKS = {
+    "GPT-3 5B": (
+        {"bucket_cap_mb": 400, **FOUR_FLAGS},
+        {"name": "CosineAnnealing", "warmup_steps": 115, "constant_steps": 12500, "min_lr": 1.6e-5},
+    ),
+    "T5 220M": (
+        {"eps": 1e-8, "bucket_cap_mb": 200, "overlap_grad_sync": False, "contiguous_grad_buffer": True},
+        {"name": "WarmupAnnealing", "warmup_ratio": 0.01, "min_lr": 1e-5, "last_epoch": -1},
+    ),
+    # MLPerf registers a scheduler of its own, which is not part of NeMo.
+    "MLPerf GPT-3": (
+        {**FOUR_FLAGS, "grad_sync_dtype": "bf16", "nccl_ub": False, "lock_timeout": None},
+        {"name": "CosineAnnealing", "warmup_steps": 2, "constant_steps": 0, "min_lr": 1e-5},
+    ),
+}
+
+
+def distributed_block(recipe):
+    """The recipe's block, and one for torch's AdamW that means the same."""
+    options, sched = DISTRIBUTED_BLOCKS[recipe]
+    shared = {"lr": 0.05, "weight_decay": 0.1, "betas": [0.9, 0.95], "sched": sched}
+    return {"name": "distributed_fused_adam", **shared, **options}, {"name": "adamw", **shared}
+
+
+def tolerance(block):
+    return {"rtol": 0, "atol": 1e-3 if block.get("grad_sync_dtype") == "bf16" else 1e-6}
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:You passed in a `val_dataloader`")
+@pytest.mark.parametrize("recipe", DISTRIBUTED_BLOCKS)
+def test_model_pt_trains_and_resumes_with_a_distributed_block(tmp_path, recipe):
+    register()
+    block, adamw = distributed_block(recipe)
+    ours = fit(block, 8)
+    assert type(ours._optimizer) is DistributedFusedAdam
+    torch.testing.assert_close(ours.state_dict(), fit(adamw, 8).state_dict(), **tolerance(block))
+    assert (ours.layer.bias - Regression(ours.cfg, None).layer.bias).min() > 0.01
+
+    fit(block, 8, stop_at=4).trainer.save_checkpoint(tmp_path / "half.ckpt")
+    resumed = fit(block, 8, resume=tmp_path / "half.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+def follow_block(block, rank=0, ranks=1):
+    """Eight steps on this rank's share of a batch, with the optimizer and schedule that NeMo builds."""
+    register()
+    model = Regression(OmegaConf.create(), None)
+    model.setup_optimization({**block, "sched": {**block["sched"], "max_steps": 8}})
+    for _ in range(8):
+        model._optimizer.zero_grad()
+        model.training_step(torch.linspace(-1, 2, 32).view(8, 4)[rank::ranks], 0).backward()
+        model._optimizer.step()
+        model._scheduler["scheduler"].step()
+    return {name: param.detach().clone() for name, param in model.named_parameters()}
+
+
+def follow_block_on_a_rank(block):
+    return follow_block(block, torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+
+@pytest.mark.parametrize("recipe", DISTRIBUTED_BLOCKS)
+def test_a_distributed_block_on_two_ranks_follows_adamw(ranks, recipe):
+    block, adamw = distributed_block(recipe)
+    for weights in ranks.run(2, follow_block_on_a_rank, block):
+        torch.testing.assert_close(weights, follow_block(adamw), **tolerance(block))
 
 
 def follow_schedule(make_optimizer, name, options):

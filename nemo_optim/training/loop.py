@@ -11,11 +11,12 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config import Config
 from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import TrainingError
-from nemo_optim.training.gradients import accumulate_in_fp32, complete_gradients
+from nemo_optim.training.gradients import complete_gradients, prepare_gradients
 from nemo_optim.training.groups import barrier
 from nemo_optim.training.optim import build_optimizer, build_schedule
 from nemo_optim.training.report import Record
@@ -35,9 +36,7 @@ class Trainer:
         self._device = self._params[0].device
         self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
         self._micro_batches = self._share // config.model.micro_batch_size
-        self._sharded = False
-        if self._micro_batches > 1:
-            accumulate_in_fp32(self._params, sharded=self._sharded)
+        prepare_gradients(self._params, self.optimizer, self._micro_batches)
         model.config.grad_scale_func = None if scaler is None else scaler.scale
 
     def steps(self) -> Iterator[Record]:
@@ -63,7 +62,7 @@ class Trainer:
         self.model.train()
         self.optimizer.zero_grad()
         loss = self._pass(partial(self.corpus.train_samples, shape.seed), step - 1, forward_only=False)
-        complete_gradients(self._params, sharded=self._sharded)
+        complete_gradients(self._params, self.optimizer)
         if self.scaler is None:
             self.optimizer.step()
         else:
@@ -85,6 +84,11 @@ class Trainer:
         self.model.eval()
         losses = [self._pass(source, batch, forward_only=True) for batch in range(batches)]
         return float(self._global_mean(torch.stack(losses).mean()))
+
+    def finish(self) -> None:
+        """Wait for the collectives that the last step has left running."""
+        if isinstance(self.optimizer, DistributedFusedAdam):
+            self.optimizer.param_sync()
 
     def _pass(
         self, source: Callable[[Sequence[int]], Samples], batch: int, *, forward_only: bool

@@ -10,12 +10,13 @@ from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS, get_optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_optim import registry
+from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.training.errors import ConfigError, suggest
 
-# Both kinds own the unscale, the clip and the skip, and report them in `last_step`.
-SteppingOptimizer = MegatronFusedAdam | MixedPrecisionOptimizer
+# All of these own the unscale, the clip and the skip, and report them in `last_step`.
+SteppingOptimizer = MegatronFusedAdam | DistributedFusedAdam | MixedPrecisionOptimizer
 
 _WRAPPER_OPTIONS = ("max_norm", "norm_type", "backend")
 _APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))

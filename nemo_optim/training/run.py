@@ -56,7 +56,9 @@ def open_trainer(config: Config, corpus: Corpus, device: torch.device) -> Iterat
     dtype = pick_dtype(config.trainer.precision, device)
     scaler = _build_scaler(config.scaler, dtype, device)
     with model_parallel(config, device):
-        yield Trainer(config, corpus, build_model(config.model, corpus.vocab_size, dtype, device), scaler)
+        trainer = Trainer(config, corpus, build_model(config.model, corpus.vocab_size, dtype, device), scaler)
+        yield trainer
+        trainer.finish()
 
 
 def _train_and_report(trainer: "Trainer", description: dict[str, str]) -> None:

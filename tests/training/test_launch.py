@@ -153,17 +153,18 @@ def test_a_killed_rank_ends_the_job_and_is_named(start):
 
 @needs_proc
 def test_a_rank_that_hangs_makes_the_other_raise_and_both_end(start):
-    launcher = start(TRAIN, *small_arguments(*ENDLESS, "trainer.distributed_timeout_minutes=0.2"))
+    launcher = start(TRAIN, *small_arguments(*ENDLESS, "trainer.distributed_timeout_minutes=0.15"))
     pids = ranks_in_training(launcher)
     os.kill(pids[0], signal.SIGSTOP)
     code, _, err = finish(launcher)
     assert (code, alive(pids)) == (1, [])
     assert err.startswith("error: rank 1 failed:\nTraceback"), err
-    assert "trainer.distributed_timeout_minutes=0.2" in err
+    assert "trainer.distributed_timeout_minutes=0.15" in err
 
 
 def test_a_sweep_over_two_torchrun_nodes(torchrun, train, tmp_path):
-    nodes = torchrun(2, 1, "-m", *SHAPE, "model.pipeline_model_parallel_size=1,2")
+    sharded = ("optim=distributed_fused_adam", "optim.overlap_param_sync=true")
+    nodes = torchrun(2, 1, "-m", *SHAPE, *sharded, "model.pipeline_model_parallel_size=1,2")
     (code, out, err), (other_code, other_out, other_err) = map(finish, nodes)
     assert (code, other_code, other_out) == (0, 0, ""), err + other_err
     assert out.count("pipeline 1 x data 2") == out.count("pipeline 2 x data 1") == 1

@@ -28,6 +28,8 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("optim.betas=0.9", ["optim.betas", "[0.9,0.95]"]),
         ("optim.betas=[0.9,1.5]", ["optim.betas[1]"]),
         ("optim.backend=cobol", ["backend", "numba"]),
+        ("optim=distributed_fused_adam optim.bucket_cap_mb=0", ["bucket_cap_mb", "above 0"]),
+        ("optim=distributed_fused_adam optim.distributed_size=2", ["distributed_size"]),
         ("+optim.amsgrad=true", ["amsgrad"]),
         ("optim.max_norm=-1", ["optim.max_norm", "0 turns clipping off"]),
         ("trainer.gradient_clip_val=-1", ["trainer.gradient_clip_val", "0 turns clipping off"]),

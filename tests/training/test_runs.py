@@ -25,7 +25,11 @@ def test_every_optimizer_of_nemo_trains_in_bf16(train, name):
     assert run.metrics[-1]["val_loss"] < run.metrics[0]["loss"] - 0.3
 
 
-@pytest.mark.parametrize("options", [[], ["optim.backend=torch"], ["optim.capturable=true"]], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [[], ["optim.backend=torch"], ["optim.capturable=true"], ["optim=distributed_fused_adam"]],
+    ids=str,
+)
 def test_ours_follows_torch_adamw(train, options):
     ours, theirs = train(*options), train("optim=adamw")
     assert min(ours.column("grad_norm")) > 1, "the clip must be active"

@@ -118,7 +118,7 @@ def memory(args: argparse.Namespace) -> None:
     reset_peak()
     step()
     held, peak = ((gauge() - empty) / count for gauge in (resident, peak_resident))
-    in_flight = 2 * (2 - 1 / ranks) * cap * 2**20 / count if ranks > 1 else 0
+    in_flight = {1: 0, 2: 2}.get(ranks, 4 - 2 / ranks) * cap * 2**20 / count
     expected = 2 + 12 / ranks + in_flight
     say(
         f"{ranks} ranks: {held:.3f} bytes a parameter between steps, {held / expected - 1:+.1%} on "

@@ -60,12 +60,11 @@ class Bucket:
 
 def keeps_whole_gradient(param: Tensor) -> bool:
     """Whether the caller may still work on this gradient between the last backward pass and the step."""
-    return bool(
-        is_sequence_parallel(param)
-        or getattr(param, "shared", False)
-        or getattr(param, "shared_embedding", False)
-        or getattr(param, "main_grad", None) is not None
-    )
+    return is_sequence_parallel(param) or _is_tied(param) or getattr(param, "main_grad", None) is not None
+
+
+def _is_tied(param: Tensor) -> bool:
+    return getattr(param, "shared", False) or getattr(param, "shared_embedding", False)
 
 
 class BucketLayout:
@@ -102,8 +101,10 @@ class BucketLayout:
                 raise TensorError(
                     param, f"it is on {param.device} but others are on {device}. Use one device"
                 )
-            kinds[self.data.sharding(param), param.dtype, keeps_whole_gradient(param)].append(param)
-        for (sharding, dtype, late), members in kinds.items():
+            # Rounding in a collective depends on the position, so the copies of a tied weight are cut alike.
+            apart = id(param) if _is_tied(param) else None
+            kinds[self.data.sharding(param), param.dtype, keeps_whole_gradient(param), apart].append(param)
+        for (sharding, dtype, late, _), members in kinds.items():
             for width, slices in _cut(members, sharding.size, self.capacity):
                 self.buckets.append(Bucket(sharding, dtype, late, width, slices))
         self.device = device

@@ -9,7 +9,6 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.kernels.pages import with_huge_pages
 from nemo_optim.parallel.backward import after_backward, listen
 from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_whole_gradient
-from nemo_optim.parallel.collectives import Finish, Scratch, start_reduce
+from nemo_optim.parallel.collectives import Contribution, Finish, Scratch, start_reduce
 from nemo_optim.parallel.gradients import gradients_of, plain_grad
 from nemo_optim.parallel.model import group_size
 
@@ -197,28 +196,14 @@ class GradientReducer:
                 current.grads[param] = self._settle(param, current.in_backward)
                 if current.grads[param] is not None:
                     self._contributed.add(param)
-        fill, add = partial(self._fill, bucket, current.grads), bucket in self._filled
-        current.flight.append(start_reduce(bucket.sharding, fill, self.slice_of(bucket), add, self._scratch))
+        ours, add = Contribution(bucket, current.grads, self._before), bucket in self._filled
+        current.flight.append(start_reduce(ours, self.slice_of(bucket), add, self._scratch))
         self._filled.add(bucket)
         self.version += 1
         for param in bucket.params:
             current.uses[param] -= 1
             if not current.uses[param]:
                 del current.grads[param]
-
-    def _fill(self, bucket: Bucket, grads: dict[Tensor, Tensor | None], rank: int, row: Tensor) -> None:
-        flags, places, pieces = row[bucket.width :].fill_(1), [], []
-        for index, segment in enumerate(bucket.slices[rank]):
-            if (grad := grads[segment.param]) is None:
-                segment.of_slice(row).zero_()
-                flags[index].zero_()
-            else:
-                places.append(segment.of_slice(row))
-                pieces.append(segment.of_param(grad))
-        if places:
-            torch._foreach_copy_(
-                places, pieces if self._before == 1 else torch._foreach_mul(pieces, self._before)
-            )
 
     def _finish(self, current: _Round) -> None:
         while current.queue:

@@ -19,9 +19,6 @@ def prepare_gradients(params: list[Tensor], optimizer: Optimizer, micro_batches:
     if isinstance(optimizer, DistributedFusedAdam):
         if micro_batches > 1:  # It sums the others itself, and leaves these whole for `complete_gradients`.
             _accumulate_in_fp32([*tied, *filter(is_sequence_parallel, params)])
-        # The order of a sum over ranks, and so its rounding, depends on the place in a bucket. In buckets of
-        # their own, the two copies of the embedding get the same places and do not drift apart.
-        optimizer.init_params_bucket(tied)
         optimizer.init_params()
     elif micro_batches > 1:
         _accumulate_in_fp32(params)

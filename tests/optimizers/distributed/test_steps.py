@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from nemo_optim import GradScaler, MegatronFusedAdam
-from nemo_optim.parallel import collectives
+from nemo_optim.parallel import collectives, reducer
 from tests.support.layouts import LAYOUTS
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded, world
 from tests.support.targets import CPU, FLOATS, assert_same, clones, snapshot
@@ -19,7 +19,7 @@ from tests.support.targets import CPU, FLOATS, assert_same, clones, snapshot
 
 def route(name):
     """NCCL's route also runs over gloo."""
-    return patch.object(collectives, "uses_gloo", lambda *_: False) if name == "nccl" else nullcontext()
+    return patch.object(collectives, "uses_messages", lambda *_: False) if name == "nccl" else nullcontext()
 
 
 def random_job(seed, target=CPU):
@@ -60,14 +60,18 @@ def test_random_jobs(ranks, size, seed):
     ranks.run(size, random_job, seed * 10 + size)
 
 
-def large_pieces(name):
+def large_pieces(name, wire):
+    params = CPU.params(5, (500, 400), 3, 7, 70_001, 40_000, dtype=torch.bfloat16)
     with route(name):
-        Job(CPU.params(5, (500, 400), 70_000, dtype=torch.bfloat16), bucket_cap_mb=0.7).run(range(2))
+        job = Job(params, bucket_cap_mb=0.5, grad_sync_dtype=wire, overlap_param_sync=True).run([0])
+        first, second = backward(params, 1), backward(params, 2, uses=lambda rank, index: index != 4 or rank)
+        job.step({param: first[param] + second[param] for param in params})
 
 
-@pytest.mark.parametrize("name", ["gloo", "nccl"])
-def test_pieces_large_enough_to_travel_alone(ranks, name):
-    ranks.run(2, large_pieces, name)
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("name", "wire"), [("gloo", "bf16"), ("gloo", "fp32"), ("nccl", "bf16")])
+def test_pieces_large_enough_to_travel_alone(ranks, size, name, wire):
+    ranks.run(size, large_pieces, name, wire)
 
 
 def sum_in_fp32():
@@ -225,7 +229,7 @@ def checkpointed(share):
     inputs = torch.randn(2, 4, 10, requires_grad=True)
     grads = torch.autograd.grad(loss(inputs, lambda layer, x: layer(x)) / 2, params)
     job = Job(params, bucket_cap_mb=100)
-    with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+    with patch.object(reducer, "start_reduce", wraps=reducer.start_reduce) as exchange:
         loss(inputs[dist.get_rank()], lambda *args: checkpoint(*args, use_reentrant=True)).backward()
         job.step(dict(zip(params, grads, strict=True)))
     return exchange.call_count

@@ -4,6 +4,7 @@ Nothing here loads torch, NeMo or megatron-core until the settings and the data 
 """
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -57,6 +58,14 @@ def main() -> None:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         failed = True
         fail(_explain(error))
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):  # Hydra has no class for this one
+            raise
+        failed = True
+        fail("optim=, model= and data= each take the name of a choice. --help lists them.")
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         with first_to_say("interrupted") as first:
             if first:

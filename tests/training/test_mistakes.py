@@ -22,6 +22,7 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("+optim.weight_decy=0", ["optim.weight_decy", "weight_decay?"]),
         ("optim=adamw +optim.adam_w_mode=true", ["optim.adam_w_mode", "adamw"]),
         ("optim=adamww", ["optim=adamww", "adamw?"]),
+        ("optim=null", ["optim=", "--help"]),
         ("optim.name=adamww", ["optim.name", "adamw?"]),
         ("optim.lr=fast", ["optim.lr=fast", "number"]),
         ("optim.lr=nan", ["optim.lr=nan"]),

@@ -26,7 +26,8 @@ _TIMEOUT_MINUTES = (0.001, 30000)
 class TrainerConfig:
     max_steps: int = 300
     precision: str = "auto"
-    devices: int | None = None  # Ranks on this node. None is one, or as many as torchrun has started.
+    devices: int | None = None
+    num_nodes: int | None = None  # Ranks on this node. None is one, or as many as torchrun has started.
     distributed_timeout_minutes: float = 10.0
     gradient_clip_val: float | None = 1.0
     log_every_n_steps: int = 10

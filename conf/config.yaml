@@ -1,4 +1,4 @@
-# Types, and the defaults of trainer, scaler and exp_manager, are in nemo_optim/training/config.py.
+# Types, and the defaults of trainer, scaler, exp_manager and checkpoint, are in nemo_optim/training/config.py.
 defaults:
   - schema
   - _self_
@@ -23,7 +23,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${sweep_folder:${exp_manager.explicit_log_dir},runs/sweep_${now:%Y-%m-%d_%H-%M-%S}}
+    dir: ${sweep_folder:${exp_manager.explicit_log_dir},${exp_manager.resume_if_exists}}
     subdir: ${hydra.job.num}
   help:
     template: |

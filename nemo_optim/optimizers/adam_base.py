@@ -1,10 +1,11 @@
 """What the two fused Adams share: their settings, and keeping them on the device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from nemo_optim.kernels.interface import is_capturing
@@ -12,7 +13,29 @@ from nemo_optim.optimizers.base import ClippingOptimizer
 from nemo_optim.optimizers.hyperparameters import DeviceGroup, check_settings, hyper_table
 
 
+class Piece(NamedTuple):
+    """The live state of a run of one parameter's elements, counted in row-major order."""
+
+    param: Tensor
+    offset: int
+    step: Tensor
+    state: dict[str, Tensor]
+    """Flat: the moments, and any master under the name of its form."""
+
+
 class AdamBase(ClippingOptimizer):
+    def _pieces(self) -> list[Piece]:
+        """This rank's state, for a checkpoint that has no use for a copy of it."""
+        raise NotImplementedError
+
+    def _blank_pieces(self, master_form: str | None) -> list[Piece]:
+        """Reset all state, and return it to be filled in, with any masters in the form given."""
+        raise NotImplementedError
+
+    def _replicas(self) -> ProcessGroup | None:
+        """The ranks whose pieces are the same as this one's."""
+        raise NotImplementedError
+
     def _add_groups(
         self,
         params: ParamsT,

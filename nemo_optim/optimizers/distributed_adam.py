@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from nemo_optim.kernels.interface import Verdict
 from nemo_optim.optimizers import options, shard_format
-from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.adam_base import AdamBase, Piece
 from nemo_optim.optimizers.base import check_max_norm, check_norm_type, clip_factor, run_closure, stepping
 from nemo_optim.optimizers.deferred import Deferred
 from nemo_optim.optimizers.masters import MasterPolicy, stored_master
@@ -251,6 +251,18 @@ class DistributedFusedAdam(AdamBase):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("A DistributedFusedAdam cannot be copied or pickled. Save its state_dict()")
+
+    def _pieces(self) -> list[Piece]:
+        return [piece for shard in self._sharded.shards for piece in shard.pieces()]
+
+    def _blank_pieces(self, master_form: str | None) -> list[Piece]:
+        self.init_params()
+        for shard in self._sharded.shards:
+            shard.reset(master_form)
+        return self._pieces()
+
+    def _replicas(self) -> ProcessGroup | None:
+        return self._data.dense.replicas
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self.param_sync()

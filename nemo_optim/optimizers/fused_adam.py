@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
 from nemo_optim.kernels.interface import Batch, is_capturing
 from nemo_optim.kernels.survey import survey
-from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.adam_base import AdamBase, Piece
 from nemo_optim.optimizers.base import Gradients, run_closure, stepping
 from nemo_optim.optimizers.masters import (
     MASTER_KEYS,
@@ -23,6 +23,7 @@ from nemo_optim.optimizers.masters import (
     stored_master,
 )
 from nemo_optim.optimizers.state_format import read_adam
+from nemo_optim.parallel.model import default_data_group
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -148,6 +149,24 @@ class MegatronFusedAdam(AdamBase):
             if name != key:
                 del state[name]
         return state
+
+    def _pieces(self) -> list[Piece]:
+        states = {param: self.state[param] for param in self._params() if self.state.get(param)}
+        return [
+            Piece(param, 0, state["step"], {name: t.view(-1) for name, t in state.items() if name != "step"})
+            for param, state in states.items()
+        ]
+
+    def _blank_pieces(self, master_form: str | None) -> list[Piece]:
+        self._fitted = None
+        for param in self._params():
+            self.state[param] = _zero_state(param)
+            if master_form and self._masters.key(param.dtype):
+                self.state[param][master_form] = convert_master(param, None, master_form)
+        return self._pieces()
+
+    def _replicas(self) -> ProcessGroup | None:
+        return default_data_group()
 
     def _save(self) -> dict[str, Any]:
         state = {index: dict(self.state[p]) for index, p in enumerate(self._params()) if self.state.get(p)}

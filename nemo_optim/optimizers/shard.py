@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import Batch, Verdict
 from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.optimizers.adam_base import Piece
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.gatherer import FlatWeights
@@ -38,6 +39,15 @@ class Shard:
             name: flat for name, flat in self._state.items() if not (self._foreign and name in MASTER_KEYS)
         }
         return own | self._foreign
+
+    def pieces(self) -> list[Piece]:
+        tensors = self.tensors().items()
+        return [
+            Piece(
+                segment.param, segment.offset, step, {name: segment.of_slice(flat) for name, flat in tensors}
+            )
+            for segment, step in zip(self.bucket.own, self._counts, strict=False)
+        ]
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:
         """Blank the state, and return the tensors to load into.

@@ -1,6 +1,7 @@
 """The typed settings of a run, and the checks that need neither torch nor NeMo."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +26,10 @@ _TIMEOUT_MINUTES = (0.001, 30000)
 @dataclass
 class TrainerConfig:
     max_steps: int = 300
+    max_time: str | None = None
     precision: str = "auto"
-    devices: int | None = None
-    num_nodes: int | None = None  # Ranks on this node. None is one, or as many as torchrun has started.
+    devices: int | None = None  # Ranks on each node. None is one, or as many as a launcher has started.
+    num_nodes: int | None = None
     distributed_timeout_minutes: float = 10.0
     gradient_clip_val: float | None = 1.0
     log_every_n_steps: int = 10
@@ -74,6 +76,13 @@ class ScalerConfig:
 @dataclass
 class ExpManagerConfig:
     explicit_log_dir: str | None = None
+    resume_if_exists: bool = True
+
+
+@dataclass
+class CheckpointConfig:
+    every_n_steps: int = 500
+    keep: int = 2
 
 
 @dataclass
@@ -85,6 +94,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     scaler: ScalerConfig = field(default_factory=ScalerConfig)
     exp_manager: ExpManagerConfig = field(default_factory=ExpManagerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
 
 def check(config: Config) -> None:
@@ -93,6 +103,23 @@ def check(config: Config) -> None:
     _check_model(config.model)
     _check_optim(config.optim)
     _require_fraction("data.val_fraction", config.data.val_fraction)
+    _require_at_least(
+        "checkpoint.every_n_steps", config.checkpoint.every_n_steps, 0, " (0 saves only at a stop)"
+    )
+    _require_at_least("checkpoint.keep", config.checkpoint.keep, 1)
+    max_seconds(config.trainer)
+
+
+def max_seconds(trainer: TrainerConfig) -> float | None:
+    if trainer.max_time is None:
+        return None
+    if not re.fullmatch(r"(\d+:\d+:\d+:)?\d+(\.\d+)?", trainer.max_time):
+        raise ConfigError(
+            f"trainer.max_time={trainer.max_time} must be seconds, or days:hours:minutes:seconds as in "
+            "00:03:55:00."
+        )
+    parts = reversed(trainer.max_time.split(":"))
+    return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 def settle_clip(config: Config, *, trainer_overridden: bool) -> None:

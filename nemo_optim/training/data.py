@@ -1,9 +1,11 @@
 """Text as byte tokens, and which samples make up each batch."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,16 +22,21 @@ class Corpus:
     """Training and validation tokens. A sample is `seq_length + 1` of them: inputs, and labels one on."""
 
     name: str
+    text: Tokens
     train: Tokens
     val: Tokens
     seq_length: int
     vocab_size: int = 256
 
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return {"bytes": len(self.text), "sha256": hashlib.sha256(self.text.data).hexdigest()}
+
     def train_samples(self, seed: int, positions: Sequence[int]) -> Samples:
         """The samples at these positions of an endless shuffled stream, which depends on the seed alone.
 
-        Position `(step - 1) * global_batch_size + i` is sample `i` of a step. An epoch cuts the text into
-        windows from a random offset and visits each once.
+        Each step takes the next `global_batch_size` positions. An epoch cuts the text into windows
+        from a random offset and visits each once.
         """
         span = len(self.train) - 1
         windows = max(1, span // self.seq_length - 1)
@@ -70,7 +77,7 @@ def load_corpus(config: Config) -> Corpus:
                 f"data.val_fraction={fraction} leaves {len(part):,} for {use}, and one sample of "
                 f"model.seq_length={seq_length} takes {seq_length + 1}. Use a longer file or shorter samples."
             )
-    return Corpus(path or "Python's built-in help topics", train, val, seq_length)
+    return Corpus(path or "Python's built-in help topics", tokens, train, val, seq_length)
 
 
 def _python_topics() -> Tokens:

@@ -27,24 +27,40 @@ from torch.distributed.elastic.multiprocessing import (
 from nemo_optim.training.config import Config
 from nemo_optim.training.errors import TrainingError
 from nemo_optim.training.rank import CAUSE, JOB
+from nemo_optim.training.stopping import STOP_SIGNALS, handling_stop_signals
 from nemo_optim.training.world import World
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5  # between asking the ranks to stop and killing them
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)  # those that torch takes over
 
 
-def launch(config: Config, devices: int) -> None:
-    """Run one job on new processes. Raises `TrainingError` with the cause if any of them fails."""
+def launch(config: Config, devices: int) -> int:
+    """Run one job on new processes. Returns the signal that stopped it early, or 0.
+
+    Raises `TrainingError` with the cause if any of them fails.
+    """
     with tempfile.TemporaryDirectory(prefix="nemo-optim-") as name, _borrowed_signals(), _quiet_launcher():
-        folder = Path(name)
+        folder, received = Path(name), set()
         worlds = [World(rank, devices, rank, devices, folder / "store") for rank in range(devices)]
-        (folder / JOB).write_bytes(pickle.dumps((config, worlds)))
+        (folder / JOB).write_bytes(pickle.dumps((config, worlds, os.getpid())))
         with _started(folder, worlds) as ranks:
-            codes = _wait(ranks)
-            if any(codes):
-                ranks.close(signal.SIGKILL)  # The others are stuck in a collective, or soon will be.
-                raise TrainingError(_cause(folder, codes))
+
+            def pass_on(number: int) -> None:
+                received.add(number)
+                for handler in ranks.subprocess_handlers.values():
+                    handler.proc.send_signal(number)
+
+            with handling_stop_signals(pass_on):
+                codes = _wait(ranks)
+            if not any(codes):
+                return 0
+            ranks.close(signal.SIGKILL)  # The others have done their part, or are stuck in a collective.
+            for number in STOP_SIGNALS:
+                # A rank that has not begun to train has nothing to save, and just dies of the signal.
+                if 128 + number in codes or (number in received and -number in codes):
+                    return number
+            raise TrainingError(_cause(folder, codes))
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The training loop: megatron-core's forward-backward schedule, the optimizer's step, and validation."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,6 +27,17 @@ from nemo_optim.training.report import Record
 MAX_FUTILE_SKIPS = 20
 
 
+@dataclass
+class Progress:
+    step: int = 0
+    samples: int = 0
+    """Drawn so far, which is the position in the data."""
+    taken: int = 0
+    """Steps that were not skipped, which is the position in the schedule."""
+    futile: int = 0
+    """The latest skips in a row that did not lower the loss scale."""
+
+
 class Trainer:
     """Trains this rank's part of a model. `steps()` yields a record after each step, on every rank."""
 
@@ -33,35 +46,46 @@ class Trainer:
         self.optimizer = build_optimizer(config.optim, model)
         self.schedule = build_schedule(config.optim.get("sched"), self.optimizer, config.trainer.max_steps)
         self._params: list[torch.Tensor] = list(model.parameters())
-        self._device = self._params[0].device
+        self.device = self._params[0].device
+        self.progress = Progress()
         self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
         self._micro_batches = self._share // config.model.micro_batch_size
         prepare_gradients(self._params, self.optimizer, self._micro_batches)
         model.config.grad_scale_func = None if scaler is None else scaler.scale
 
+    def continue_from(self, progress: Progress) -> None:
+        """Wind this run's own schedule forward, so that settings changed since the checkpoint hold."""
+        self.progress = progress
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of")  # the optimizer has not stepped yet
+            for _ in range(progress.taken if self.schedule else 0):
+                self.schedule.step()  # type: ignore[union-attr]
+
     def steps(self) -> Iterator[Record]:
         """Run to `trainer.max_steps`. Raises `TrainingError` if the gradients never become finite."""
-        trainer = self.config.trainer
-        patience = MAX_FUTILE_SKIPS + (0 if self.scaler is None else self.config.scaler.hysteresis - 1)
-        futile = taken = 0
-        for step in range(1, trainer.max_steps + 1):
+        trainer, progress = self.config.trainer, self.progress
+        for step in range(progress.step + 1, trainer.max_steps + 1):
             record = self.step(step)
             if len(self.corpus.val) and (step % trainer.val_check_interval == 0 or step == trainer.max_steps):
                 record.val_loss = self.validate()
             yield record
-            taken += not record.skipped
-            futile = futile + 1 if record.skipped and self._loss_scale() >= record.loss_scale else 0
-            if futile >= patience or (step == trainer.max_steps and not taken):
-                barrier(self._device)  # All ranks stop here. None may end the job before the record is kept.
-                raise TrainingError(self._why_stuck(record, futile if taken else step))
+            if self.is_stuck():
+                barrier(self.device)  # All ranks stop here. None may end the job before the record is kept.
+                raise TrainingError(self._why_stuck(record, progress.futile if progress.taken else step))
+
+    def is_stuck(self) -> bool:
+        patience = MAX_FUTILE_SKIPS + (0 if self.scaler is None else self.config.scaler.hysteresis - 1)
+        fruitless = self.progress.step == self.config.trainer.max_steps and not self.progress.taken
+        return fruitless or self.progress.futile >= patience
 
     def step(self, step: int) -> Record:
-        """One optimizer step on the global batch of that number, counted from 1."""
+        """One optimizer step on the next global batch. Steps count from 1."""
         start, shape = time.perf_counter(), self.config.model
         lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), self._loss_scale()
         self.model.train()
         self.optimizer.zero_grad()
-        loss = self._pass(partial(self.corpus.train_samples, shape.seed), step - 1, forward_only=False)
+        source, progress = partial(self.corpus.train_samples, shape.seed), self.progress
+        loss = self._pass(source, progress.samples, forward_only=False)
         complete_gradients(self._params, self.optimizer)
         if self.scaler is None:
             self.optimizer.step()
@@ -73,16 +97,19 @@ class Trainer:
         skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
         if self.schedule is not None and not skipped:
             self.schedule.step()
+        progress.step, progress.samples = step, progress.samples + shape.global_batch_size
+        progress.taken += not skipped
+        progress.futile = progress.futile + 1 if skipped and self._loss_scale() >= loss_scale else 0
         speed = shape.global_batch_size * shape.seq_length / (time.perf_counter() - start)
         return Record(step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed)
 
     @torch.no_grad()
     def validate(self) -> float:
         """The mean loss over `trainer.limit_val_batches` global batches."""
-        batches = self.config.trainer.limit_val_batches
-        source = partial(self.corpus.val_samples, batches * self.config.model.global_batch_size)
+        batches, size = self.config.trainer.limit_val_batches, self.config.model.global_batch_size
+        source = partial(self.corpus.val_samples, batches * size)
         self.model.eval()
-        losses = [self._pass(source, batch, forward_only=True) for batch in range(batches)]
+        losses = [self._pass(source, batch * size, forward_only=True) for batch in range(batches)]
         return float(self._global_mean(torch.stack(losses).mean()))
 
     def finish(self) -> None:
@@ -91,15 +118,15 @@ class Trainer:
             self.optimizer.param_sync()
 
     def _pass(
-        self, source: Callable[[Sequence[int]], Samples], batch: int, *, forward_only: bool
+        self, source: Callable[[Sequence[int]], Samples], position: int, *, forward_only: bool
     ) -> torch.Tensor:
-        """Run this rank's share of one global batch through the model.
+        """Run this rank's share of the global batch at a position through the model.
 
         Returns its mean loss on the last pipeline stage, and 0 on the others.
         """
         shape = self.config.model
-        first = batch * shape.global_batch_size + parallel_state.get_data_parallel_rank() * self._share
-        samples = torch.from_numpy(source(range(first, first + self._share))).to(self._device)
+        first = position + parallel_state.get_data_parallel_rank() * self._share
+        samples = torch.from_numpy(source(range(first, first + self._share))).to(self.device)
         losses = get_forward_backward_func()(
             forward_step_func=_forward,
             data_iterator=iter(samples.split(shape.micro_batch_size)),
@@ -109,7 +136,7 @@ class Trainer:
             micro_batch_size=shape.micro_batch_size,
             forward_only=forward_only,
         )
-        return torch.stack(losses).mean() if losses else torch.zeros((), device=self._device)
+        return torch.stack(losses).mean() if losses else torch.zeros((), device=self.device)
 
     def _global_mean(self, loss: torch.Tensor) -> torch.Tensor:
         """Average over the last stage's ranks, and give the result to all."""

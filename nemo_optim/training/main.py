@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,7 +26,9 @@ from nemo_optim.training.config import Config, check, settle_clip
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError, suggest
 from nemo_optim.training.layout import check_gpus, settle_layout
-from nemo_optim.training.report import check_run_folder, fail
+from nemo_optim.training.report import fail
+from nemo_optim.training.run_folder import check_folder, default_folder
+from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
 
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
@@ -35,6 +37,8 @@ CONF = Path(__file__).resolve().parents[1] / "conf"
 
 def main() -> None:
     """Run one job, or each job of a sweep. Exits with 1 if any of them failed."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun
+        end_with_parent(os.getppid())
     ConfigStore.instance().store(name="schema", node=Config)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors to us instead of printing them.
     failed = False
@@ -53,7 +57,9 @@ def main() -> None:
 
     try:
         with ExitStack() as stack:
-            OmegaConf.register_new_resolver("sweep_folder", partial(_sweep_folder, stack), replace=True)
+            OmegaConf.register_new_resolver(
+                "sweep_folder", cache(partial(_sweep_folder, stack)), replace=True
+            )
             job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         failed = True
@@ -75,9 +81,11 @@ def main() -> None:
         sys.exit(1)
 
 
-def _sweep_folder(stack: ExitStack, chosen: str | None, default: str) -> str:
-    """Under torchrun, Hydra makes this folder on every rank, named by its own clock. Keep only rank 0's."""
-    return (chosen or default) if is_first_rank() else stack.enter_context(tempfile.TemporaryDirectory())
+def _sweep_folder(stack: ExitStack, chosen: str | None, resume: bool) -> str:
+    """Under torchrun, Hydra makes this folder on every rank. Keep only rank 0's."""
+    if not is_first_rank():
+        return stack.enter_context(tempfile.TemporaryDirectory())
+    return chosen or default_folder(resume)
 
 
 def _run(settings: DictConfig) -> None:
@@ -90,7 +98,9 @@ def _run(settings: DictConfig) -> None:
         if command.mode == RunMode.MULTIRUN:
             print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
             config.exp_manager.explicit_log_dir = command.runtime.output_dir
-        check_run_folder(config.exp_manager.explicit_log_dir)
+        elif not config.exp_manager.explicit_log_dir:
+            config.exp_manager.explicit_log_dir = default_folder(config.exp_manager.resume_if_exists)
+        check_folder(config.exp_manager)
     corpus = load_corpus(config)
     micro_overridden = "model.micro_batch_size" in overridden
     devices = settle_layout(config, world, corpus.vocab_size, micro_overridden=micro_overridden)
@@ -102,11 +112,13 @@ def _run(settings: DictConfig) -> None:
 
     check_gpus(devices, count_gpus())
     if world is not None and world.size > 1:
-        run_rank(config, world)
+        stopped_by = run_rank(config, world)
     elif devices > 1:
-        launch(config, devices)
+        stopped_by = launch(config, devices)
     else:
-        run(config, corpus, World())
+        stopped_by = run(config, corpus, World())
+    if stopped_by:
+        sys.exit(128 + stopped_by)
 
 
 def _typed(settings: DictConfig) -> Config:

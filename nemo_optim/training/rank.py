@@ -5,6 +5,8 @@
 
 import os
 import pickle
+import shutil
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,17 +17,19 @@ from nemo_optim.training.config import Config
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError
 from nemo_optim.training.report import fail
-from nemo_optim.training.run import run
+from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say
 
 JOB, CAUSE = "job.pickle", "cause.txt"
 """In the launcher's private folder: what to run, and why the first rank to fail did."""
 
 
-def run_rank(config: Config, world: World, report: Callable[[str], None] = fail) -> None:
-    """Train. On an error, end the process with status 1, at which the launcher ends the others."""
+def run_rank(config: Config, world: World, report: Callable[[str], None] = fail) -> int:
+    """As `run`. On an error, end the process with status 1, at which the launcher ends the others."""
     try:
-        run(config, load_corpus(config), world)
+        from nemo_optim.training.run import run  # only now, as torch takes seconds to import
+
+        return run(config, load_corpus(config), world)
     except Exception as error:
         try:
             report(_explain(error, config, world))
@@ -54,8 +58,12 @@ def _leave_cause(folder: Path, message: str) -> None:
 
 
 def _main(folder: Path) -> None:
-    config, worlds = pickle.loads((folder / JOB).read_bytes())
-    run_rank(config, worlds[int(os.environ["RANK"])], partial(_leave_cause, folder))
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from a rank that is still starting
+    config, worlds, launcher = pickle.loads((folder / JOB).read_bytes())
+    end_with_parent(launcher, partial(shutil.rmtree, folder, ignore_errors=True))
+    if stopped_by := run_rank(config, worlds[int(os.environ["RANK"])], partial(_leave_cause, folder)):
+        sys.exit(128 + stopped_by)
 
 
 if __name__ == "__main__":

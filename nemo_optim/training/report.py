@@ -1,18 +1,17 @@
-"""What a run shows and keeps: its folder, `metrics.jsonl`, and a progress bar or plain lines."""
+"""What a run shows and keeps: `metrics.jsonl`, and a progress bar or plain lines."""
 
-import itertools
 import json
 import math
+import os
+import re
 import sys
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from omegaconf import OmegaConf
 from tqdm import tqdm
 
-from nemo_optim.training.config import Config
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.config import TrainerConfig
+from nemo_optim.training.files import replace_text
 from nemo_optim.training.world import first_to_say
 
 METRICS = "metrics.jsonl"
@@ -62,53 +61,16 @@ def _say(line: str, topic: str) -> None:
             sys.stderr.flush()
 
 
-def check_run_folder(name: str | None) -> None:
-    """Refuse a folder that holds another run's results."""
-    if name is None:
-        return
-    folder = Path(name).expanduser()
-    if folder.is_file() or (folder / METRICS).exists():
-        problem = "is a file" if folder.is_file() else "already holds a run"
-        raise ConfigError(f"exp_manager.explicit_log_dir={name} {problem}. Choose another, or delete it.")
-
-
-def create_run_folder(config: Config) -> Path:
-    """Make the run's folder and write the resolved settings into it."""
-    name = config.exp_manager.explicit_log_dir
-    try:
-        folder = Path(name).expanduser() if name else _claim_new_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        OmegaConf.save(OmegaConf.structured(config), folder / "config.yaml")
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write {error.filename}: {error.strerror}. "
-            "Set exp_manager.explicit_log_dir to a folder that you can write to."
-        ) from None
-    return folder
-
-
-def _claim_new_folder() -> Path:
-    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
-    Path("runs").mkdir(exist_ok=True)
-    attempts = itertools.count()
-    while True:
-        attempt = next(attempts)
-        folder = Path("runs", f"{stamp}_{attempt}" if attempt else stamp)
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
-
-
 class Reporter:
     """Takes every step's record, and logs the first, the last, the skipped, the validated and each nth."""
 
-    def __init__(self, folder: Path, max_steps: int, every: int, scaled: bool) -> None:
-        self._metrics = (folder / METRICS).open("w", buffering=1)
-        self._max_steps, self._every, self._scaled = max_steps, every, scaled
+    def __init__(self, folder: Path, done: int, settings: TrainerConfig, scaled: bool) -> None:
+        _drop_steps_after(done, folder / METRICS)
+        self._metrics = (folder / METRICS).open("a", buffering=1)
+        self._max_steps, self._every, self._scaled = settings.max_steps, settings.log_every_n_steps, scaled
         self._bar = tqdm(
-            total=max_steps,
+            initial=done,
+            total=settings.max_steps,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),
             dynamic_ncols=True,
@@ -127,6 +89,20 @@ class Reporter:
             self._bar.write(f"step {record.step:>{len(str(self._max_steps))}}/{self._max_steps}  {text}")
             sys.stdout.flush()
 
+    def sync(self) -> None:
+        os.fsync(self._metrics.fileno())
+
     def close(self) -> None:
         self._bar.close()
         self._metrics.close()
+
+
+def _drop_steps_after(done: int, path: Path) -> None:
+    """They will be run again. A kill may also have left half of the last line."""
+
+    def stays(line: str) -> bool:
+        match = re.match(r'\{"step": (\d+),.*\}\n', line)
+        return match is not None and int(match[1]) <= done
+
+    if path.exists():
+        replace_text(path, "".join(filter(stays, path.read_text(errors="replace").splitlines(keepends=True))))

@@ -2,10 +2,10 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,12 +13,17 @@ import torch.distributed as dist
 
 from nemo_optim.parallel.model import ModelParallelism
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.training.config import Config, ModelConfig, ScalerConfig
+from nemo_optim.training.checkpoints.changes import saved_precision
+from nemo_optim.training.checkpoints.resume import Found, find_checkpoint, from_first_rank
+from nemo_optim.training.checkpoints.store import Store
+from nemo_optim.training.config import Config, ModelConfig, ScalerConfig, max_seconds
 from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.groups import model_parallel, pick_device, pick_dtype, process_group
+from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
 from nemo_optim.training.quiet import import_quietly, plain_warnings
-from nemo_optim.training.report import Reporter, create_run_folder, warn
+from nemo_optim.training.report import METRICS, warn
+from nemo_optim.training.run_folder import RunFolder
+from nemo_optim.training.stopping import StopRequest
 from nemo_optim.training.world import World
 
 if TYPE_CHECKING:
@@ -27,33 +32,60 @@ if TYPE_CHECKING:
 _DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-def run(config: Config, corpus: Corpus, world: World) -> None:
-    """Train as one rank of `world`. Rank 0 makes the run folder once every part has accepted its settings."""
+def run(config: Config, corpus: Corpus, world: World) -> int:
+    """Train as one rank of `world`. Returns the signal that stopped the run early, or 0."""
+    request = StopRequest(max_seconds(config.trainer))
     if config.model.tensor_model_parallel_size > 1:
         # megatron-core relies on this to start a collective before the product that should hide it.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     device = pick_device(world)
-    import_quietly()
-    with (
-        plain_warnings(),
-        process_group(config, world, device),
-        open_trainer(config, corpus, device) as trainer,
-    ):
-        description = _describe(trainer)  # Every rank takes part in counting the parameters.
+    with closing(RunFolder(Path(config.exp_manager.explicit_log_dir or "").expanduser())) as folder:
         if world.rank == 0:
-            _train_and_report(trainer, description)
-        else:
-            for _ in trainer.steps():
-                pass
+            folder.lock_if_present()
+        import_quietly()
+        with plain_warnings(), process_group(config, world, device):
+            return run_in_group(config, corpus, device, folder, request)
+
+
+def run_in_group(
+    config: Config, corpus: Corpus, device: torch.device, folder: RunFolder, request: StopRequest
+) -> int:
+    """Nothing in the run folder changes until every part has accepted its settings and its saved state."""
+    from nemo_optim.training.checkpoints.state import restore
+    from nemo_optim.training.drive import train
+
+    first = dist.get_rank() == 0
+    path = from_first_rank(folder.path.absolute())
+    store = Store(folder.path if first else path)
+    found = find_checkpoint(store, config, corpus)
+    if found and found.step >= config.trainer.max_steps:
+        if first:
+            _say_finished(found, folder.path)
+        return 0
+    with open_trainer(config, corpus, device, found and saved_precision(found.manifest)) as trainer:
+        if found:
+            restore(trainer, found.folder, found.manifest)
+        lines = list(_describe(trainer).items())  # Every rank takes part in counting the parameters.
+        if first:
+            folder.claim(config)
+            store.clear_leftovers()
+            lines += [("run folder", str(folder.path)), *_describe_resume(found, folder.path)]
+            for damaged in found.damaged if found else []:
+                lines.append(("set aside", str(store.set_aside(damaged))))
+            print(*(f"{label:<11} {text}" for label, text in lines), sep="\n", flush=True)
+        barrier(device)
+        return train(trainer, store.root.parent, request)
 
 
 @contextmanager
-def open_trainer(config: Config, corpus: Corpus, device: torch.device) -> Iterator["Trainer"]:
+def open_trainer(
+    config: Config, corpus: Corpus, device: torch.device, precision: str | None = None
+) -> Iterator["Trainer"]:
     """This rank's trainer inside megatron-core's groups. The default process group must exist."""
     from nemo_optim.training.loop import Trainer
     from nemo_optim.training.model import build_model
 
-    dtype = pick_dtype(config.trainer.precision, device)
+    dtype = pick_dtype(precision or config.trainer.precision, device)
     scaler = _build_scaler(config.scaler, dtype, device)
     with model_parallel(config, device):
         trainer = Trainer(config, corpus, build_model(config.model, corpus.vocab_size, dtype, device), scaler)
@@ -61,19 +93,21 @@ def open_trainer(config: Config, corpus: Corpus, device: torch.device) -> Iterat
         trainer.finish()
 
 
-def _train_and_report(trainer: "Trainer", description: dict[str, str]) -> None:
-    config = trainer.config
-    folder = create_run_folder(config)
-    for label, text in {**description, "run folder": str(folder)}.items():
-        print(f"{label:<11} {text}", flush=True)
-    steps, start, skipped = config.trainer.max_steps, time.perf_counter(), 0
-    reporter = Reporter(folder, steps, config.trainer.log_every_n_steps, trainer.scaler is not None)
-    with closing(reporter):
-        for record in trainer.steps():
-            reporter.add(record)
-            skipped += record.skipped
-    seconds = time.perf_counter() - start
-    print(f"finished {steps} steps ({skipped} skipped) in {seconds:.1f} s: {folder}", flush=True)
+def _say_finished(found: Found, folder: Path) -> None:
+    print(f"this run has already finished its {found.step} steps: {folder}")
+    if found.changes:
+        print(f"these changes had no effect: {'; '.join(found.changes)}")
+    print(
+        "To go on, raise trainer.max_steps and give that folder as exp_manager.explicit_log_dir. For a new "
+        "run, give another folder, or none and exp_manager.resume_if_exists=false.",
+        flush=True,
+    )
+
+
+def _describe_resume(found: Found | None, folder: Path) -> list[tuple[str, str]]:
+    if found:
+        return [("resumed", f"after step {found.step}"), *(("changed", change) for change in found.changes)]
+    return [("restarted", "the last attempt saved no checkpoint")] if (folder / METRICS).exists() else []
 
 
 def _build_scaler(settings: ScalerConfig, dtype: torch.dtype, device: torch.device) -> GradScaler | None:

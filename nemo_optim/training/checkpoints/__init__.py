@@ -1,0 +1,1 @@
+"""Saving a run in the background, and resuming it at any layout."""

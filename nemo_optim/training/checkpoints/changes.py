@@ -1,0 +1,51 @@
+"""Which settings may differ from a checkpoint's, and which may not."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nemo_optim.registry import OPTIMIZERS
+from nemo_optim.training.config import PRECISIONS, Config
+from nemo_optim.training.errors import ConfigError
+
+_FIXED = (
+    *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
+    *("model.seed", "data.val_fraction"),  # either would change which samples come next
+)
+_FIXED_FOR_OTHERS = ("optim.name", "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
+_PRECISIONS = {"float32": "32", "float16": "16", "bfloat16": "bf16"}
+
+
+def saved_precision(manifest: dict[str, Any]) -> str:
+    return _PRECISIONS[manifest["dtype"]]
+
+
+def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint: dict[str, Any]) -> list[str]:
+    """Raise `ConfigError` if this run cannot go on from a checkpoint. Else list the settings that changed."""
+    old, new = (dict(_flatten(side)) for side in (manifest["config"], asdict(config)))
+    ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()
+    fixed = _FIXED if ours else _FIXED + _FIXED_FOR_OTHERS
+    problems = [f"{key} was {old[key]} and is now {new[key]}" for key in fixed if old[key] != new[key]]
+    if PRECISIONS[config.trainer.precision] not in ("auto", precision := saved_precision(manifest)):
+        problems.append(f"trainer.precision was {precision} and is now {config.trainer.precision}")
+    if manifest["data"] != fingerprint:
+        before, now = (
+            f"{d['bytes']:,} bytes, sha256 {d['sha256'][:12]}" for d in (manifest["data"], fingerprint)
+        )
+        problems.append(f"the text at data.path was {before} and is now {now}")
+    if problems:
+        raise ConfigError(
+            f"cannot resume from {folder}: {'; '.join(problems)}. Change that back, or start a new run with "
+            "another exp_manager.explicit_log_dir."
+        )
+    keys = [key for key in new | old if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
+    return [f"{key} from {old.get(key)} to {new.get(key)}" for key in keys]
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

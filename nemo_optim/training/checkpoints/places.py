@@ -1,0 +1,43 @@
+"""Where each of this rank's parameters lies in the model that no parallelism has split."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+
+from nemo_optim.training.checkpoints.blocks import Block, boxes
+
+
+class Place(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    whole: tuple[int, ...]
+    corner: tuple[int, ...]
+
+    def blocks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Block]:
+        """For a run of elements of this rank's part, or of state that is shaped like it."""
+        for within, box in boxes(self.shape, start, flat):
+            corner = [outer + inner for outer, inner in zip(self.corner, within, strict=True)]
+            yield Block(f"{role}/{self.name}", self.whole, corner, box)
+
+
+def find_places(model: GPTModel) -> dict[Tensor, Place]:
+    shards = {
+        s.data.data_ptr(): s for s in model.sharded_state_dict().values() if isinstance(s, ShardedTensor)
+    }
+    places = {}
+    for name, param in model.named_parameters():
+        shard = shards[param.data_ptr()]
+        stacked = shard.prepend_axis_num  # megatron-core stacks the layers along a first axis
+        if stacked:
+            name = re.sub(r"(?<=layers\.)\d+", str(int(shard.global_offset[0])), name, count=1)
+        elif getattr(param, "shared", False):
+            name = shard.key  # that of the first copy
+        whole, corner = (
+            tuple(map(int, axes[stacked:])) for axes in (shard.global_shape, shard.global_offset)
+        )
+        places[param] = Place(name, tuple(param.shape), whole, corner)
+    return places

@@ -1,0 +1,125 @@
+"""A trainer's state as blocks of named tensors and a manifest, and back."""
+
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import Metadata
+
+from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
+from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.training.checkpoints import randomness
+from nemo_optim.training.checkpoints.blocks import Block, read_blocks, read_metadata
+from nemo_optim.training.checkpoints.places import find_places
+from nemo_optim.training.loop import Progress, Trainer
+from nemo_optim.training.report import warn
+
+_T = TypeVar("_T")
+
+
+def describe(trainer: Trainer) -> dict[str, Any]:
+    """All of a checkpoint but its tensors."""
+    weight = next(trainer.model.parameters())
+    return {
+        "progress": asdict(trainer.progress),
+        "dtype": str(weight.dtype).removeprefix("torch."),
+        "ranks": dist.get_world_size(),
+        "device": weight.device.type,
+        "data": trainer.corpus.fingerprint if dist.get_rank() == 0 else None,
+        "scaler": None if trainer.scaler is None else trainer.scaler.state_dict(),
+        "config": asdict(trainer.config),
+    }
+
+
+def own_blocks(trainer: Trainer) -> Iterator[Block]:
+    """What this rank saves, as views of the live state. Ranks that hold the same tensors share them out."""
+    trainer.finish()
+    places, optimizer = find_places(trainer.model), trainer.optimizer
+    unique = {p for p, counts in zip(places, ModelParallelism().unique(list(places)), strict=True) if counts}
+    replicas = parallel_state.get_data_parallel_group()
+    for param in _share({p: p.numel() for p in places if p in unique}, replicas):
+        yield from places[param].blocks("weight", param.detach().view(-1))
+    if isinstance(optimizer, AdamBase):
+        pieces = [piece for piece in optimizer._pieces() if piece.param in unique]
+        sizes = {index: len(piece.state["exp_avg"]) for index, piece in enumerate(pieces)}
+        for piece in (pieces[index] for index in _share(sizes, optimizer._replicas())):
+            place = places[piece.param]
+            for role, flat in piece.state.items():
+                yield from place.blocks(role, flat, piece.offset)
+            if piece.offset == 0 and not any(place.corner):
+                yield Block.entire(f"step/{place.name}", piece.step)
+    elif replicas.rank() == 0:
+        file = io.BytesIO()
+        torch.save(optimizer.state_dict(), file)
+        yield Block.entire(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
+    yield from randomness.blocks(trainer.device)
+
+
+@torch.no_grad()
+def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
+    """Load a checked checkpoint into a new trainer. Its settings stay those of this run."""
+    metadata, places, optimizer = read_metadata(folder), find_places(trainer.model), trainer.optimizer
+    blocks = [block for p, place in places.items() for block in place.blocks("weight", p.detach().view(-1))]
+    if isinstance(optimizer, AdamBase):
+        roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
+        form = next((key for key in MASTER_KEYS if key in roles), None)
+        for piece in optimizer._blank_pieces(form):
+            place = places[piece.param]
+            blocks.append(Block.entire(f"step/{place.name}", piece.step))
+            for role in piece.state.keys() & roles:
+                blocks += place.blocks(role, piece.state[role], piece.offset)
+            if form and form not in piece.state:
+                warn("the checkpoint's master weights are dropped, because this run keeps none.")
+    else:
+        _restore_foreign(trainer, folder, metadata)
+    read_blocks(folder, metadata, blocks)
+    if trainer.scaler is not None:
+        restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale
+        _restore_scaler(trainer.scaler, {} if restarted else manifest["scaler"])
+    trainer.continue_from(Progress(**manifest["progress"]))
+    randomness.restore(trainer, folder, metadata, manifest)
+
+
+def _share(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
+    """This rank's items, when each in turn goes to the rank with the least so far."""
+    loads, own = [0] * group_size(group), []
+    for item in sorted(sizes, key=lambda item: -sizes[item]):
+        rank = loads.index(min(loads))
+        loads[rank] += sizes[item]
+        if rank == group_rank(group):
+            own.append(item)
+    return own
+
+
+def _foreign_key() -> str:
+    """Another library's state has no known shape, so it is kept for each part of the model as it is."""
+    return f"optimizer/{parallel_state.get_model_parallel_group().rank()}"
+
+
+def _restore_foreign(trainer: Trainer, folder: Path, metadata: Metadata) -> None:
+    entry: Any = metadata.state_dict_metadata[_foreign_key()]
+    data: Tensor = torch.empty(entry.size, dtype=torch.uint8)
+    read_blocks(folder, metadata, [Block.entire(_foreign_key(), data)])
+    saved = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
+    for theirs, ours in zip(saved["param_groups"], trainer.optimizer.param_groups, strict=True):
+        theirs.update({key: value for key, value in ours.items() if key not in ("params", "step")})
+    trainer.optimizer.load_state_dict(saved)
+
+
+def _restore_scaler(scaler: GradScaler, saved: dict[str, Any]) -> None:
+    """Its position, within this run's limits."""
+    state = scaler.state_dict()
+    state |= {key: saved[key] for key in ("scale", "_growth_tracker", "_hysteresis_tracker") if key in saved}
+    state["scale"] = min(max(state["scale"], state["min_scale"]), state["max_scale"] or math.inf)
+    state["_hysteresis_tracker"] = min(state["_hysteresis_tracker"], state["hysteresis"])
+    scaler.load_state_dict(state)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
@@ -102,6 +102,10 @@ class ClippingOptimizer(UnscalingOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict whole, or refuse it and change nothing."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict needs a state dict on every rank, not {type(state_dict).__name__}"
+            )
         # torch's own method is not called, because it casts all state to the dtype of the weights.
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():

@@ -1,5 +1,6 @@
 """Adam over this rank's slices, between a reduction of the gradients and a gather of the weights."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ from nemo_optim.optimizers.masters import MasterPolicy, stored_master
 from nemo_optim.optimizers.options import DType
 from nemo_optim.optimizers.sharded_state import ShardedState
 from nemo_optim.optimizers.state_format import check_version, pair_up, read_adam
-from nemo_optim.parallel.buckets import BucketLayout
+from nemo_optim.parallel.buckets import BucketLayout, keeps_whole_gradient
 from nemo_optim.parallel.data import DataParallelism
 from nemo_optim.parallel.gatherer import FlatWeights, WeightGatherer
 from nemo_optim.parallel.gradients import bucket_bytes
@@ -85,6 +86,12 @@ class DistributedFusedAdam(AdamBase):
         self._param_sync_dtype = options.read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
         capacity = bucket_bytes(bucket_cap_mb) // wire.itemsize
         offload = options.read_offload(offload_fraction, capturable)
+        options.check_flags(
+            average_grad_sync=average_grad_sync,
+            overlap_grad_sync=overlap_grad_sync,
+            overlap_param_sync=overlap_param_sync,
+        )
+        # apex asks for remainders with store_params=False.
         masters = MasterPolicy(
             bool(store_params or store_param_remainders), store_param_remainders is not False
         )
@@ -102,7 +109,9 @@ class DistributedFusedAdam(AdamBase):
             distributed_size,
         )
         self._data.check_apart(self._parallelism)
-        self._layout = BucketLayout(self._data, capacity)
+        agreed = moments, wire, capacity, masters, bool(average_grad_sync), bool(overlap_grad_sync)
+        self._data.check_alike((agreed, self._data.dense.size), self._device)
+        self._layout = BucketLayout(self._data, capacity, self._device)
         self._reducer = GradientReducer(self._layout, wire, average_grad_sync, overlap_grad_sync)
         self._sharded = ShardedState(self._reducer, self._kernels, moments, masters, offload)
         self._gatherer, self._overlap_param_sync = WeightGatherer(), overlap_param_sync
@@ -181,14 +190,14 @@ class DistributedFusedAdam(AdamBase):
     ) -> Tensor:
         """Return `grad_norm`, and have the next step clip once, by the norm that it then finds."""
         limit = check_max_norm(max_norm)
-        if self.max_norm and limit != self.max_norm:
+        if self.max_norm and limit not in (self.max_norm, math.inf):
             raise ValueError(
                 f"clip_grad_norm was given {max_norm}, but the optimizer has max_norm={self.max_norm}. "
                 "Set the limit in one place"
             )
         chosen = None if parameters is None else self._own(parameters)
         norm = self.grad_norm(chosen, norm_type)
-        self._deferred.set_clip(0.0 if self.max_norm else limit, chosen, self._device)
+        self._deferred.add_clip(0.0 if self.max_norm else limit, chosen, self._device)
         return norm
 
     def unscale_grads(
@@ -254,16 +263,16 @@ class DistributedFusedAdam(AdamBase):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self.param_sync()
-        sizes = None
+        sizes, trial = None, self._layout.copy()  # the layout must not change unless all of it loads
         with self._naming_errors():
             if "shard" in state_dict:
                 check_version(state_dict, shard=True)
                 list(pair_up(self.param_groups, state_dict["param_groups"]))
-                sizes = shard_format.place_as_saved(self._layout, state_dict["shard"], self._name)
+                sizes = shard_format.place_as_saved(trial, state_dict["shard"], self._name)
             saved = read_adam(state_dict, self.param_groups, self._name, sizes)
-            self._layout.place(
-                [p for p in reversed(self._layout.params) if p in saved.state or p.requires_grad]
-            )
+            trial.place([p for p in reversed(self._layout.params) if p in saved.state or p.requires_grad])
+        for params in trial.history:
+            self._layout.place(params)
         if not self._sharded.masters.enabled and any(
             stored_master(e) is not None for e in saved.state.values()
         ):
@@ -280,7 +289,9 @@ class DistributedFusedAdam(AdamBase):
             self._warn_once(
                 f"param_sync_dtype={wire} would round some weights, so they travel in their own dtype."
             )
-        self._data.broadcast(params, self._device)
+        outline = [(tuple(p.shape), p.dtype, p.requires_grad, keeps_whole_gradient(p)) for p in params]
+        self._data.check_alike(outline, self._device)
+        self._data.broadcast(params)
         self._layout.params += params
         self._reducer.listen()
 

@@ -31,6 +31,12 @@ def read_moment_dtype(value: DType) -> torch.dtype:
     return dtype
 
 
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if isinstance(value, str):
+            raise ValueError(f"{name} must be True or False, not the string {value!r}")
+
+
 def read_offload(offload_fraction: float, capturable: bool) -> float:
     if not isinstance(offload_fraction, Real) or not 0 <= float(offload_fraction) <= 1:
         raise ValueError(f"offload_fraction must be a number from 0 to 1, not {offload_fraction!r}")

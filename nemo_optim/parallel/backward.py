@@ -45,6 +45,10 @@ def listen(params: Iterable[Tensor], listener: Listener) -> bool:
     return displaced
 
 
+def is_listening(params: Iterable[Tensor], listener: Listener) -> bool:
+    return any(tap.listener() is listener for tap in map(_tap_of, params) if tap is not None)
+
+
 def stop_listening(params: Iterable[Tensor]) -> None:
     for param in params:
         if (tap := _tap_of(param)) is not None:

@@ -70,18 +70,23 @@ def _is_tied(param: Tensor) -> bool:
 class BucketLayout:
     """Grows as parameters need places. It depends on nothing that may differ between ranks."""
 
-    def __init__(self, data: DataParallelism, capacity: int) -> None:
-        self.data, self.capacity = data, capacity
+    def __init__(self, data: DataParallelism, capacity: int, device: torch.device) -> None:
+        self.data, self.capacity, self.device = data, capacity, device
         self.params: list[Tensor] = []
         """All of the optimizer's, with a place or not."""
         self.buckets: list[Bucket] = []
         self.history: list[list[Tensor]] = []
         """What each call placed. Repeating the calls repeats the layout."""
-        self.device = torch.device("cpu")
         self._placed: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
 
     def __contains__(self, param: Tensor) -> bool:
         return param in self._placed
+
+    def copy(self) -> "BucketLayout":
+        twin = BucketLayout(self.data, self.capacity, self.device)
+        twin.params, twin.buckets, twin.history = list(self.params), list(self.buckets), list(self.history)
+        twin._placed = dict(self._placed)
+        return twin
 
     def place_trainable(self) -> None:
         """Later layers come first, as their gradients do."""

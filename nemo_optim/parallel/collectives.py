@@ -113,7 +113,7 @@ def start_reduce(contribution: Contribution, total: Tensor, add: bool, scratch: 
     elif uses_messages(sharding.group, total.device):
         complete = _exchange(contribution, result, borrow)
     else:
-        rows = borrow(sharding.size)
+        rows = borrow(sharding.size).zero_()  # NCCL can be told to check for NaN, in padding too
         for rank, row in enumerate(rows):
             contribution.pack(rank, row)
         complete = _reduce_scatter(result, rows.view(-1), group=sharding.group, async_op=True).wait
@@ -178,7 +178,7 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
                 places += small
                 staged += messages[-1].split(list(map(len, small))) if small else []
     else:
-        rows = like.new_empty(sharding.size, bucket.width)
+        rows = like.new_zeros(sharding.size, bucket.width)
         for piece, segment in zip(pieces[sharding.rank], bucket.own, strict=True):
             segment.of_slice(rows[sharding.rank]).copy_(piece)
         for rank in _others(sharding):

@@ -97,20 +97,25 @@ class DataParallelism:
                 "Build it after init_process_group()"
             )
 
-    @torch.no_grad()
-    def broadcast(self, params: list[Tensor], device: torch.device) -> None:
-        """Give every rank the first rank's weights, having made sure that they have the same parameters."""
-        if group_size(self.everyone) == 1:
-            return
-        outline = [(tuple(param.shape), param.dtype, param.requires_grad) for param in params]
+    def check_alike(self, outline: object, device: torch.device) -> None:
+        """Ranks that would lay out other buckets must not start to exchange them."""
         digest = zlib.crc32(repr(outline).encode())
-        extremes = torch.tensor([digest, -digest], device=device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.everyone)
-        if int(extremes.sum()):
+        if sum(self.highest([digest, -digest], device)):
             raise ValueError(
-                "The data-parallel ranks passed different parameters. Shapes, dtypes, order and "
+                "The data-parallel ranks passed different parameters or options. Shapes, dtypes, order and "
                 "requires_grad must agree. With model parallelism, pass the data-parallel process_group"
             )
+
+    def highest(self, values: list[int], device: torch.device) -> list[int]:
+        if group_size(self.everyone) == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.int64, device=device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.everyone)
+        return tensor.tolist()
+
+    @torch.no_grad()
+    def broadcast(self, params: list[Tensor]) -> None:
+        """Give every rank the first rank's weights."""
         for param in params:
             group = expert_data_group() if is_expert(param) else self.everyone
             if group_size(group) > 1 and param.numel():

@@ -1,5 +1,6 @@
 """Brings every rank's updated slices into the model's weights, at once or as the model reaches for them."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from nemo_optim.kernels.interface import is_capturing
@@ -33,6 +35,7 @@ class WeightGatherer:
 
     An overlapped gather starts all its collectives at once, so that the order in which a rank reads its
     weights cannot matter. Until a weight is there, its parameter has a subclass that waits on any use.
+    Compiled extensions pass that by, so a module also waits for its own parameters before it runs.
     """
 
     def __init__(self) -> None:
@@ -41,6 +44,7 @@ class WeightGatherer:
         self._awaited: dict[Tensor, list[Bucket]] = {}
         self._guards: dict[type, type] = {}
         self._stream: torch.cuda.Stream | None = None
+        self._unhook: Callable[[], object] = tuple
 
     def start(self, buckets: list[Bucket], weights: FlatWeights, device: torch.device, overlap: bool) -> None:
         torch.autograd.graph.increment_version(list(weights))
@@ -56,6 +60,9 @@ class WeightGatherer:
             for param in bucket.params:
                 awaited[param].append(bucket)
         self._awaited = dict(awaited)
+        if awaited:
+            handle = register_module_forward_pre_hook(partial(_before_forward, weakref.ref(self)))
+            self._unhook = weakref.finalize(self, handle.remove)
         for param in weights:
             if param in awaited:
                 self._weights = weights
@@ -81,7 +88,7 @@ class WeightGatherer:
     def _wait_for(self, param: Tensor) -> None:
         if type(param) in self._guards.values():
             param.__class__ = type(param).__mro__[1]
-        if param not in self._awaited:  # a copy of a guarded parameter
+        if param not in self._awaited:  # it has arrived, or is a copy of a guarded parameter
             return
         for bucket in self._awaited.pop(param):
             if bucket in self._running:
@@ -89,6 +96,7 @@ class WeightGatherer:
         self._weights.write_back(param)
         if not self._awaited:
             self._weights = FlatWeights([])
+            self._unhook()
 
     def _guard(self, base: type) -> type:
         @torch._disable_dynamo
@@ -106,6 +114,13 @@ class WeightGatherer:
         if base not in self._guards:
             self._guards[base] = type(base.__name__, (base,), {"__torch_function__": classmethod(intercept)})
         return self._guards[base]
+
+
+@torch._disable_dynamo
+def _before_forward(reference: "weakref.ref[WeightGatherer]", module: torch.nn.Module, _: object) -> None:
+    if (gatherer := reference()) is not None:
+        for param in module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)):
+            gatherer._wait_for(param)
 
 
 def _gather_in_turn(buckets: list[Bucket], weights: FlatWeights) -> None:

@@ -79,13 +79,16 @@ def reduce_data_parallel_grads(
     check_group("group", group)
     capacity = bucket_bytes(bucket_cap_mb) // 4
     group = default_data_group() if group is None else group
-    if group_size(group) == 1:
+    params = list(params)
+    if group_size(group) == 1 and not any(map(is_expert, params)):
         return
     by_group = defaultdict(list)
     for param in _trainable(params):
         by_group[expert_data_group() if is_expert(param) else group].append(param)
     flight: deque[_Reduction] = deque()
     for among, members in by_group.items():
+        if group_size(among) == group_size(group) == 1:
+            continue
         for bucket in _fill_buckets(members, capacity):
             # An expert has had the tokens of every rank, so its sum is divided by the same count.
             flight.append(_Reduction(bucket, among, 1 / group_size(group)))

@@ -5,10 +5,13 @@ or not this rank has gradients for it. The early lane has a round in each backwa
 whatever was held back, has one when the gradients are asked for.
 """
 
+import gc
 import math
+import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -17,14 +20,15 @@ from torch import Tensor
 from nemo_optim.kernels.checks import TensorError, check_gradient
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.kernels.pages import with_huge_pages
-from nemo_optim.parallel.backward import after_backward, listen
+from nemo_optim.parallel.backward import after_backward, is_listening, listen
 from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_whole_gradient
 from nemo_optim.parallel.collectives import Contribution, Finish, Scratch, start_reduce
 from nemo_optim.parallel.gradients import gradients_of, plain_grad
-from nemo_optim.parallel.model import group_size
+from nemo_optim.parallel.model import group_size, is_expert, megatron_state
 
 _EARLY, _LATE = False, True
 _IN_FLIGHT = 2
+_overlapping: "WeakSet[GradientReducer]" = WeakSet()
 
 
 class _Round:
@@ -37,6 +41,8 @@ class _Round:
         self.grads: dict[Tensor, Tensor | None] = {}
         """Flat, and settled when the first of those buckets starts."""
         self.arrived: set[Tensor] = set()
+        self.repeats = False
+        """Whether a gradient came twice. The second may have missed its bucket, on this rank or another."""
         self._awaited = {bucket: [p for p in bucket.params if p.requires_grad] for bucket in buckets}
 
     def next_is_ready(self) -> bool:
@@ -48,7 +54,9 @@ class _Round:
 
 class GradientReducer:
     def __init__(self, layout: BucketLayout, dtype: torch.dtype, average: bool, overlap: bool) -> None:
-        self.layout, self._dtype, self._overlap = layout, dtype, overlap
+        self.layout, self._dtype, self._overlap = layout, dtype, overlap and _may_overlap(layout)
+        if self._overlap:
+            _overlapping.add(self)
         mean = 1 / group_size(layout.data.everyone) if average else 1.0
         # Dividing afterwards is free, as the kernels scale anyway. Only fp16 lacks the range for the sum.
         self._before, self.factor = (mean, 1.0) if dtype == torch.float16 else (1.0, mean)
@@ -116,6 +124,7 @@ class GradientReducer:
         if self._greedy and param in self.layout:
             self._hold_early(param)
         if (current := self._round) is not None:
+            current.repeats |= param in current.arrived and param in current.uses
             current.arrived.add(param)
             while current.queue and current.next_is_ready():
                 self._start_next(current)
@@ -132,7 +141,15 @@ class GradientReducer:
                 check_gradient(param, grad)
         for lane in (_EARLY, _LATE):
             buckets = self._lane(lane)
-            if lane in self._owed or any(p.grad is not None for bucket in buckets for p in bucket.params):
+            by_hand = lane not in self._owed and any(p.grad is not None for b in buckets for p in b.params)
+            if by_hand and group_size(self.layout.data.everyone) > 1:
+                # Asking the others would make every step wait for the device.
+                warnings.warn(
+                    "A .grad was set after its bucket had been reduced, so all are reduced again. Every rank "
+                    "must set one, or this rank waits in vain. overlap_grad_sync=False avoids that.",
+                    stacklevel=1,
+                )
+            if by_hand or lane in self._owed:
                 self._finish(_Round(buckets, in_backward=False))
         self._owed.clear()
 
@@ -149,8 +166,8 @@ class GradientReducer:
         current, self._round, self._in_pass = self._round, None, False
         if current is not None:
             self._finish(current)
-            # A gradient can come twice in one pass, and a parameter can be marked after it was placed.
-            if not self._held and not any(map(keeps_whole_gradient, current.uses)):
+            # A parameter can be given a mark or a `main_grad` after it was placed.
+            if not current.repeats and not any(map(keeps_whole_gradient, current.uses)):
                 self._owed.discard(_EARLY)
 
     def _lane(self, late: bool) -> list[Bucket]:
@@ -215,9 +232,33 @@ class GradientReducer:
 
     def _learn_order(self, arrivals: dict[Tensor, int]) -> None:
         """Follow the first rank's backward pass. Parameter groups do not list parameters in that order."""
-        buckets, group = self.layout.buckets, self.layout.data.everyone
+        buckets, groups = self.layout.buckets, [self.layout.data.everyone]
+        if (state := megatron_state()) and any(map(is_expert, self.layout.params)):
+            groups.append(state.get_tensor_model_parallel_group())  # an expert's replicas may lie across it
         complete = [max(arrivals.get(param, math.inf) for param in bucket.params) for bucket in buckets]
         order = torch.tensor(sorted(range(len(buckets)), key=complete.__getitem__), device=self.layout.device)
-        if group_size(group) > 1:
-            dist.broadcast(order, group=group, group_src=0)
+        for group in groups:
+            if group_size(group) > 1:
+                dist.broadcast(order, group=group, group_src=0)
         self._order, self._arrivals = [buckets[index] for index in order.tolist()], None
+
+
+def _may_overlap(layout: BucketLayout) -> bool:
+    """Two reducers in one backward pass could start their buckets in another order on each rank."""
+    group = layout.data.everyone
+
+    def has_rival() -> bool:
+        return any(r.layout.data.everyone is group and is_listening(r.layout.params, r) for r in _overlapping)
+
+    if group_size(group) == 1:
+        return True
+    if has_rival():
+        gc.collect()  # it may only be waiting for this
+    if not layout.data.highest([has_rival()], layout.device)[0]:
+        return True
+    warnings.warn(
+        "Another DistributedFusedAdam reduces over these ranks during backward, so this one holds whole "
+        "gradients until its step, as with overlap_grad_sync=False. Prefer one optimizer with two groups.",
+        stacklevel=4,
+    )
+    return False

@@ -117,3 +117,31 @@ def test_with_megatrons_groups(ranks, kind, tp, pp, ep):
     pytest.importorskip("megatron")
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
     ranks.run(4, step_a_spread_model, kind, megatron_groups, sizes | {"expert_model_parallel_size": ep})
+
+
+def experts_across_the_tensor_ranks(kind):
+    """With no expert tensor parallelism, the two tensor ranks are replicas of each expert."""
+    megatron_groups(tensor_model_parallel_size=2, expert_tensor_parallel_size=1)
+    rank = dist.get_rank()
+    experts = [torch.nn.Parameter(torch.full((96,), float(rank))) for _ in range(2)]
+    for expert in experts:
+        expert.allreduce = False
+    if kind == "distributed":
+        optimizer = DistributedFusedAdam(experts, betas=(0, 0), bucket_cap_mb=TINY_BUCKETS)
+        assert not any(expert.any() for expert in experts)
+    else:
+        optimizer = MegatronFusedAdam(experts, betas=(0, 0))
+    for used in ([rank], [0, 1]):  # each rank would learn another order from the first pass
+        optimizer.zero_grad()
+        sum(experts[index].sum() * 100**index * (rank + 1) for index in used).backward()
+        if kind != "distributed":
+            reduce_data_parallel_grads(experts)
+        optimizer.step()
+    close(optimizer.last_step.grad_norm, torch.tensor([3.0, 300.0]).norm() * 96**0.5)
+    return [entry["exp_avg"].unique().tolist() for entry in optimizer.state_dict()["state"].values()]
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_experts_with_replicas_where_the_dense_layers_have_none(ranks, kind):
+    pytest.importorskip("megatron")
+    assert ranks.run(2, experts_across_the_tensor_ranks, kind) == [[[3], [300]]] * 2

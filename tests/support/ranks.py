@@ -21,7 +21,7 @@ class Ranks:
     def __init__(self):
         self._workers = []
 
-    def run(self, size, function, *args, **kwargs):
+    def run(self, size, function, *args, backend="gloo"):
         """Call a module-level function on each rank of a new world. Returns the results in order of rank."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
@@ -34,7 +34,7 @@ class Ranks:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank, pipe in enumerate(pipes):
-                    job = (rank, size, Path(folder, "store"), function, args, kwargs)
+                    job = (rank, size, Path(folder, "store"), function, args, backend)
                     pipe.send_bytes(pickle.dumps(job))
                 while waiting := [pipe for pipe in pipes if pipe not in results]:
                     ready = wait(waiting, PATIENCE)
@@ -70,11 +70,13 @@ def _serve(pipe):
         pipe.send_bytes(reply)
 
 
-def _call(rank, size, path, function, args, kwargs):
+def _call(rank, size, path, function, args, backend):
     store = dist.FileStore(str(path), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
     torch.manual_seed(0)
-    result = function(*args, **kwargs)
+    result = function(*args)
     dist.barrier()
     if state := sys.modules.get("megatron.core.parallel_state"):
         state.destroy_model_parallel()

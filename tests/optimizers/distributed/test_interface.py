@@ -83,6 +83,44 @@ def test_the_norm_of_some_parameters_decides_a_clip_of_all():
     torch.testing.assert_close(optimizer.state_dict()["state"][1]["exp_avg"], torch.full((9,), 0.5))
 
 
+def test_the_tightest_of_several_requests_holds():
+    params = CPU.params(4, 9)
+    optimizer = sharded(params, betas=(0.0, 0.0))
+    params[0].grad = torch.full((4,), 50.0)
+    assert [float(optimizer.clip_grad_norm(limit)) for limit in (1.0, 3.0, float("inf"))] == [100] * 3
+    with pytest.raises(ValueError, match="one clip for all"):
+        optimizer.clip_grad_norm(1.0, params[1])
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state_dict()["state"][0]["exp_avg"], torch.full((4,), 0.5))
+
+
+def two_optimizers():
+    first, second = CPU.params(8, 8), CPU.params(8, 8)
+    optimizers = [sharded(first)]
+    with pytest.warns(UserWarning, match="Another DistributedFusedAdam"):
+        optimizers.append(sharded(second))
+    later = sum(100 * param.sum() for param in second)
+    (later + sum(param.sum() for param in first[: 2 - dist.get_rank()])).backward()
+    return [float(optimizer.grad_norm()) for optimizer in optimizers]
+
+
+def test_two_optimizers_in_one_backward_pass_keep_their_own_gradients(ranks):
+    assert ranks.run(2, two_optimizers) == [pytest.approx([10**0.5, 400])] * 2
+
+
+def set_by_hand():
+    (param,) = CPU.params(4)
+    optimizer = sharded([param])
+    param.sum().backward()
+    param.grad = torch.ones(4)
+    with pytest.warns(UserWarning, match="Every rank must set one"):
+        return float(optimizer.grad_norm())
+
+
+def test_a_gradient_set_after_its_reduction_counts_and_warns(ranks):
+    assert ranks.run(2, set_by_hand) == [4, 4]
+
+
 def test_two_limits_and_torchs_unscale_are_refused():
     params = CPU.params(4)
     optimizer, scaler = sharded(params, max_norm=1.0), torch.amp.GradScaler("cpu")
@@ -136,9 +174,11 @@ def overlap_the_gather():
     models = [torch.nn.Sequential(torch.nn.Linear(20, 20), torch.nn.Linear(20, 20))]
     models.append(copy.deepcopy(models[0]))
     optimizers = [sharded(m.parameters(), overlap_param_sync=m is models[1]) for m in models]
+    traced = {model: torch.jit.trace(model, torch.ones(20)) for model in models}
     uses = [
         lambda model: model(torch.ones(20)),
         lambda model: model.state_dict(),
+        lambda model: traced[model](torch.ones(20)),
         lambda model: copy.deepcopy(model).state_dict(),
         lambda model: pickle.loads(pickle.dumps(model)).state_dict(),
         lambda model: torch.cat([model[0].weight, model[1].weight]),
@@ -153,6 +193,7 @@ def overlap_the_gather():
             assert_same(use(models[1]), use(models[0]))
         dist.barrier()
     optimizers[1].param_sync()
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     assert all(type(param) is torch.nn.Parameter for param in models[1].parameters())
 
 
@@ -168,6 +209,8 @@ def start_from_the_first_rank():
     assert_replicas_equal(params)
     with pytest.raises(ValueError, match="different parameters"):
         sharded(CPU.params(5 + dist.get_rank()))
+    with pytest.raises(ValueError, match="or options"):
+        sharded(params, grad_sync_dtype=["fp32", "bf16"][dist.get_rank()])
     with pytest.raises(ValueError, match="model-parallel group"):
         sharded(params, model_parallel_group=dist.group.WORLD)
     return torch.equal(params[0], before[0])
@@ -310,6 +353,7 @@ def test_an_option_that_is_not_followed_says_so(options):
         {"process_group": "world"},
         {"device": "cuda"},
         {"amsgrad": True},
+        {"overlap_param_sync": "false"},
     ],
     ids=str,
 )

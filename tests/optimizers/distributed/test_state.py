@@ -168,6 +168,13 @@ def refuse_misfits():
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(saved)
     assert_same(snapshot(job.optimizer), before)
+    fresh = Job(model(), overlap_grad_sync=False)
+    if dist.get_rank() == 0:  # a refusal on one rank must leave it in step with the other
+        with pytest.raises(ValueError, match="another part"):
+            fresh.optimizer.load_state_dict(
+                shard | {"shard": shard["shard"] | {"placed": [[0], [1, 2, 3, 4, 5]]}}
+            )
+    fresh.run([0])
 
 
 def test_state_that_does_not_fit_changes_nothing(ranks):

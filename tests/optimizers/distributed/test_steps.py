@@ -14,7 +14,7 @@ from nemo_optim import GradScaler, MegatronFusedAdam
 from nemo_optim.parallel import collectives, reducer
 from tests.support.layouts import LAYOUTS
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded, world
-from tests.support.targets import CPU, FLOATS, assert_same, clones, snapshot
+from tests.support.targets import CPU, FLOATS, Target, assert_same, clones, snapshot
 
 
 def route(name):
@@ -58,6 +58,13 @@ def test_random_jobs_with_no_process_group(target, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_jobs(ranks, size, seed):
     ranks.run(size, random_job, seed * 10 + size)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_jobs_over_nccl(ranks, seed):
+    ranks.run(2, random_job, seed, Target("auto", "cuda"), backend="nccl")
 
 
 def large_pieces(name, wire):
@@ -238,6 +245,20 @@ def checkpointed(share):
 @pytest.mark.parametrize(("share", "rounds"), [(False, 1), (True, 2)])
 def test_reentrant_checkpointing_is_one_pass(ranks, share, rounds):
     assert ranks.run(2, checkpointed, share) == [rounds] * 2
+
+
+def shared_layer_and_one_head():
+    layer, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    optimizer, x = sharded([*head.parameters(), *layer.parameters()]), torch.ones(4, requires_grad=True)
+    for _ in range(2):
+        x = checkpoint(layer, x, use_reentrant=True)
+    (head(x) if dist.get_rank() == 0 else x).sum().backward()
+    return float(optimizer.grad_norm())
+
+
+def test_a_gradient_that_comes_twice_where_only_one_rank_had_sent_it(ranks):
+    first, second = ranks.run(2, shared_layer_and_one_head)
+    assert first == second > 0
 
 
 def same_bits_as_the_fused_adam():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nemo_optim.training import slurm
 from nemo_optim.training.config import PRECISIONS, Config
 from nemo_optim.training.world import World
 
@@ -25,8 +26,11 @@ def count_gpus() -> int:
 
 
 def pick_device(world: World) -> torch.device:
-    """This rank's GPU if there are any."""
-    return torch.device("cuda", world.local_rank) if count_gpus() else torch.device("cpu")
+    """This rank's GPU if there are any. A task that SLURM has bound to some sees only those, from 0."""
+    gpus = count_gpus()
+    if not gpus:
+        return torch.device("cpu")
+    return torch.device("cuda", world.local_rank % gpus if world.step else world.local_rank)
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -86,7 +90,21 @@ def _open_store(world: World, timeout: timedelta) -> dist.Store:
         return dist.FileStore(str(world.store_file), world.size)
     # torchrun's store outlives a job, so each restart and each job of a sweep needs keys of its own.
     prefix = f"nemo-optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
-    return dist.PrefixStore(prefix, _launcher_store(timeout))
+    shared = _step_store(world.step, timeout) if world.step else _launcher_store(timeout)
+    return dist.PrefixStore(prefix, shared)
+
+
+@cache
+def _step_store(step: slurm.Step, timeout: timedelta) -> dist.Store:
+    """Served by the first node's first task, on a socket of ours: torch's would listen on every interface."""
+    address, size = slurm.first_node_address(step), sum(step.tasks)
+    if not step.hosts_store:
+        port = slurm.find_store(step, address, timeout.total_seconds())
+        return dist.TCPStore(address, port, size, timeout=timeout)
+    listener = slurm.listen(address, [0])
+    port = listener.getsockname()[1]
+    with slurm.announcing(step, address, port):  # The constructor returns once every task has connected.
+        return dist.TCPStore(address, port, size, True, timeout, master_listen_fd=listener.detach())
 
 
 @cache

@@ -2,10 +2,11 @@
 
 import math
 
-from nemo_optim.training.config import Config, ModelConfig
+from nemo_optim.training.config import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.report import warn
-from nemo_optim.training.world import World
+from nemo_optim.training.slurm import Step, candidate_ports, first_node_address, has_gpu_for_each
+from nemo_optim.training.world import World, srun_step
 
 _TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
 # Their updates use norms or means over a whole tensor, of which a tensor-parallel rank sees only a part.
@@ -13,16 +14,16 @@ _NOT_ELEMENTWISE = ("adafactor", "lamb", "novograd")
 
 
 def settle_layout(config: Config, world: World | None, vocab_size: int, *, micro_overridden: bool) -> int:
-    """Fill in `trainer.devices` and return it. Raises `ConfigError` if the sizes do not fit together.
+    """Fill in `trainer.num_nodes` and `devices`, and return the latter. Raises `ConfigError` on a misfit.
 
     A micro-batch size that the command line did not set gives way to the number of data-parallel ranks.
     """
     model, asked = config.model, config.trainer.devices
-    if world is not None and asked not in (None, world.local_size):
-        raise ConfigError(
-            f"trainer.devices={asked}, but the launcher's LOCAL_WORLD_SIZE={world.local_size} is the number "
-            f"of ranks on this node. Leave trainer.devices out, or use torchrun --nproc-per-node={asked}."
-        )
+    if world is not None and world.step is not None:
+        _check_step(config.trainer, world.step)
+    else:
+        _check_launcher(config.trainer, world)
+    config.trainer.num_nodes = world.nodes if world else 1
     devices = config.trainer.devices = world.local_size if world else asked or 1
     _check_model_splits(model, vocab_size)
     _settle_batch(model, _count_replicas(model, devices, world), micro_overridden)
@@ -36,11 +37,62 @@ def settle_layout(config: Config, world: World | None, vocab_size: int, *, micro
 
 def check_gpus(devices: int, gpus: int) -> None:
     """Each rank needs a GPU of its own, unless there is none and all run on the CPU."""
-    if 0 < gpus < devices:
+    if not 0 < gpus < devices:
+        return
+    step = srun_step()
+    if step is None:
         raise ConfigError(
             f"trainer.devices={devices} needs a GPU for each rank, and this node shows {gpus}. Use "
             f"trainer.devices={gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run the ranks on the CPU."
         )
+    if not has_gpu_for_each(step):
+        raise ConfigError(
+            f"SLURM started {devices} tasks on this node, which need a GPU each, and it shows {gpus}. "
+            f"Use --gpus-per-node={devices}, --gpus-per-task=1 or --ntasks-per-node={gpus}."
+        )
+
+
+def _check_launcher(trainer: TrainerConfig, world: World | None) -> None:
+    devices, nodes = trainer.devices, trainer.num_nodes
+    if world is None:
+        if nodes not in (None, 1):
+            raise ConfigError(
+                f"trainer.num_nodes={nodes}, but this process was started alone, on 1 node. Use sbatch "
+                f"--nodes={nodes} scripts/train.sbatch, srun --nodes={nodes} or torchrun --nnodes={nodes}."
+            )
+    elif devices not in (None, world.local_size):
+        raise ConfigError(
+            f"trainer.devices={devices}, but the launcher's LOCAL_WORLD_SIZE={world.local_size} is the "
+            f"number of ranks on this node. Leave trainer.devices out, or use torchrun "
+            f"--nproc-per-node={devices}."
+        )
+    elif nodes not in (None, world.nodes):
+        raise ConfigError(
+            f"trainer.num_nodes={nodes}, but the launcher's WORLD_SIZE={world.size} is spread over "
+            f"{_nodes(world.nodes)}. Leave trainer.num_nodes out, or use torchrun --nnodes={nodes}."
+        )
+
+
+def _check_step(trainer: TrainerConfig, step: Step) -> None:
+    """Every task checks every node's count, so that none goes on to wait for one that has stopped."""
+    devices, nodes = trainer.devices, trainer.num_nodes
+    if nodes not in (None, len(step.tasks)):
+        raise ConfigError(
+            f"trainer.num_nodes={nodes}, but SLURM started tasks on {_nodes(len(step.tasks))}. "
+            f"Leave trainer.num_nodes out, or use --nodes={nodes}."
+        )
+    if devices is not None and set(step.tasks) != {devices}:
+        counts = " or ".join(map(str, sorted(set(step.tasks))))
+        raise ConfigError(
+            f"trainer.devices={devices}, but SLURM's tasks per node are {counts}, and each task is one rank. "
+            f"Leave trainer.devices out, or use --ntasks-per-node={devices}."
+        )
+    first_node_address(step)  # These two raise now what would otherwise come up at the rendezvous.
+    candidate_ports(step)
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'s' if count > 1 else ''}"
 
 
 def _check_model_splits(model: ModelConfig, vocab_size: int) -> None:
@@ -76,6 +128,8 @@ def _count_replicas(model: ModelConfig, devices: int, world: World | None) -> in
     ranks, copy = world.size if world else devices, tensor * pipeline
     if ranks % copy:
         given = f"the launcher's WORLD_SIZE={ranks}" if world else f"trainer.devices={ranks}"
+        if world and world.step:
+            given = f"SLURM's task count of {ranks}"
         enough = _round_up(ranks, copy)
         fix = f"start {enough} ranks" if world else f"use trainer.devices={enough}"
         raise ConfigError(

@@ -1,0 +1,106 @@
+"""`scripts/train.sbatch` on two real nodes."""
+
+import json
+import sys
+
+import pytest
+
+from tests.training.small import small_arguments
+
+JOB = ("--nodes=2", "scripts/train.sbatch")
+STEPS = 150
+
+# In place of train.py where only the job script is under test. It ends as the trainer does.
+BRIEF = """
+import json, os, signal, sys, time
+def stop(number, frame):
+    time.sleep(int(os.environ["SLURM_PROCID"]))  # One rank is still saving when the other has left.
+    print("saved", flush=True)
+    sys.exit(int(os.environ.get("AFTER_SIGNAL", 128 + number)))
+for number in signal.SIGUSR1, signal.SIGTERM:
+    signal.signal(number, stop)
+print("started", json.dumps(sys.argv[1:]), flush=True)
+if "AT_ONCE" in os.environ:
+    sys.exit(int(os.environ["AT_ONCE"]))
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def brief(cluster, checkout):
+    (checkout / "train.py").unlink()
+    (checkout / "train.py").write_text(BRIEF)
+    return lambda *arguments, **env: cluster.submit(*JOB, *arguments, cwd=checkout, env=env)
+
+
+def curve(folder):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+
+
+def test_a_signalled_job_requeues_and_ends_with_the_straight_runs_losses(cluster, checkout):
+    (checkout / "my text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
+    settings = small_arguments(
+        "optim=distributed_fused_adam",
+        "trainer.gradient_clip_val=0.5",
+        "optim.betas=[0.8, 0.9]",
+        "data.path='my text.txt'",
+        "model.global_batch_size=8",
+        "model.hidden_dropout=0.1",
+        f"trainer.max_steps={STEPS}",
+    )
+    job = cluster.submit(*JOB, *settings, cwd=checkout)
+    job.wait_for(f"1/{STEPS}")
+    sockets = cluster.run("ss", "--no-header", "--listening", "--tcp", "--numeric", "--processes").stdout
+    job.signal("--batch", "--signal=USR1")  # as SLURM does before the time limit
+    assert sockets.count("python") >= 3, sockets  # the store, and gloo on each rank
+    assert {line.split()[3].rpartition(":")[0] for line in sockets.splitlines()} == {"127.0.0.1"}, sockets
+    job.wait_for("requeueing")
+
+    # A requeued job has to wait anyway.
+    straight = cluster.run("srun", "--nodes=2", sys.executable, "train.py", *settings, cwd=checkout)
+    assert straight.returncode == 0, straight.stderr
+    assert job.finish() == ("COMPLETED", 0, 1), job.log
+    firsts = [line.split()[0] for line in job.log.splitlines() if line.strip()]
+    story = [word for word in firsts if word in ("stopped", "resumed", "finished")]
+    assert story == ["stopped", "resumed", "finished"], job.log
+    assert "2 ranks over gloo" in job.log
+    assert "my text.txt" in job.log
+
+    (resumed,) = checkout.glob(f"runs/job{job.number}_*")
+    (other,) = set(checkout.glob("runs/*")) - {resumed}
+    assert [row["step"] for row in curve(resumed)] == list(range(1, STEPS + 1))
+    assert curve(resumed) == curve(other)
+
+
+@pytest.mark.parametrize(("status", "state"), [(0, "COMPLETED"), (1, "FAILED")])
+def test_overrides_arrive_unchanged_and_an_ended_job_stays_ended(brief, status, state):
+    overrides = ["optim.betas=[0.8, 0.9]", "data.path='a  b/$HOME *.txt'", "~optim.sched", "--nodes=9", ""]
+    job = brief(*overrides, AT_ONCE=str(status))
+    assert job.finish() == (state, status, 0), job.log
+    assert job.log.count(f"started {json.dumps(overrides)}") == 2, job.log
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(brief):
+    job = brief()
+    job.wait_for("started", 2)
+    job.signal()
+    state, _, restarts = job.finish()
+    assert (state, restarts, job.log.count("saved")) == ("CANCELLED", 0, 2), job.log
+    assert "requeueing" not in job.log
+
+
+@pytest.mark.parametrize(
+    ("env", "outcome"),
+    [
+        ({"AFTER_SIGNAL": "1"}, ("FAILED", 1, 0)),
+        ({"AFTER_SIGNAL": "0"}, ("COMPLETED", 0, 0)),
+        ({"MAX_RESTARTS": "0"}, ("FAILED", 138, 0)),
+    ],
+    ids=["the save fails", "it was the last step", "no restarts left"],
+)
+def test_a_signal_alone_does_not_requeue(brief, env, outcome):
+    job = brief(**env)
+    job.wait_for("started", 2)
+    job.signal("--batch", "--signal=USR1")
+    assert (job.finish(), job.log.count("saved")) == (outcome, 2), job.log

@@ -7,7 +7,9 @@ from nemo_optim.training.data import Corpus, load_corpus
 
 def numbered(train, val=50, seq_length=8):
     """A corpus whose tokens are their own offsets."""
-    return Corpus("numbers", np.arange(train), np.arange(train, train + val), seq_length)
+    return Corpus(
+        "numbers", np.arange(train + val), np.arange(train), np.arange(train, train + val), seq_length
+    )
 
 
 def test_a_sample_depends_only_on_seed_and_position():

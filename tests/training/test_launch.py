@@ -131,24 +131,26 @@ def test_a_sweep_starts_ranks_for_each_job_and_reports_once(start, train, tmp_pa
 
 
 @needs_proc
-def test_ranks_listen_on_loopback_and_ctrl_c_leaves_none(start):
+def test_ranks_listen_on_loopback_and_ctrl_c_saves_and_leaves_none(start, tmp_path):
     launcher = start(TRAIN, *small_arguments(*ENDLESS))
     pids = ranks_in_training(launcher)
     addresses = [address for pid in (launcher.pid, *pids) for address in listening_addresses(pid)]
     assert addresses
     assert all(address.is_loopback for address in addresses), addresses
     launcher.send_signal(signal.SIGINT)
-    code, _, err = finish(launcher)
-    assert (code, err, alive(pids)) == (130, "interrupted\n", [])
+    code, out, err = finish(launcher)
+    assert (code, err, alive(pids)) == (130, "", [])
+    (saved,) = tmp_path.glob("runs/*/checkpoints/*")
+    assert f"stopped at step {int(saved.name.removeprefix('step_'))} by SIGINT" in out
 
 
 @needs_proc
 def test_a_killed_rank_ends_the_job_and_is_named(start):
     launcher = start(TRAIN, *small_arguments(*ENDLESS))
     pids = ranks_in_training(launcher)
-    os.kill(pids[1], signal.SIGTERM)
+    os.kill(pids[1], signal.SIGHUP)
     code, _, err = finish(launcher)
-    assert (code, err, alive(pids)) == (1, "error: rank 1 was killed by signal 15 (Terminated).\n", [])
+    assert (code, err, alive(pids)) == (1, "error: rank 1 was killed by signal 1 (Hangup).\n", [])
 
 
 @needs_proc

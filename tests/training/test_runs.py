@@ -133,15 +133,6 @@ def test_sweep_gives_each_job_a_folder_and_survives_a_bad_one(train):
     assert all((run.folder / job / "metrics.jsonl").stat().st_size for job in rates)
 
 
-def test_default_folders_are_new_and_a_used_one_is_refused(train, tmp_path):
-    for _ in range(2):
-        train("exp_manager.explicit_log_dir=null", "trainer.max_steps=1")
-    first, _ = sorted(tmp_path.glob("runs/*/metrics.jsonl"))
-    before = first.read_text()
-    assert "already holds a run" in train(f"exp_manager.explicit_log_dir='{first.parent}'", code=1).err
-    assert first.read_text() == before
-
-
 @pytest.mark.skipif(find_spec("apex") is not None, reason="apex is installed")
 @pytest.mark.parametrize("name", ["fused_adam", "lamb"])
 def test_apex_optimizers_say_how_to_get_apex(train, name):

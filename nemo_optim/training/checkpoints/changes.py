@@ -39,7 +39,9 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
             f"cannot resume from {folder}: {'; '.join(problems)}. Change that back, or start a new run with "
             "another exp_manager.explicit_log_dir."
         )
-    keys = [key for key in new | old if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
+    # Two optimizers' own options are not worth listing one by one.
+    keys = [key for key in new | old if old["optim.name"] == new["optim.name"] or (key in old and key in new)]
+    keys = [key for key in keys if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
     return [f"{key} from {old.get(key)} to {new.get(key)}" for key in keys]
 
 

@@ -1,0 +1,212 @@
+"""Kills, damage and changed settings, through the command line."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, checksum
+from nemo_optim.training.run_folder import RunFolder
+from tests.training.checkpoints.jobs import metrics, newest, write_text
+
+DATA = "__0_0.distcp"
+
+
+@pytest.fixture
+def job(train, tmp_path):
+    """`job(...)` runs six steps in one folder, saving at every second."""
+    write_text(tmp_path / "text.txt")
+    base = {"exp_manager.explicit_log_dir": "run", "data.path": "text.txt", "trainer.max_steps": 6}
+    base["checkpoint.every_n_steps"] = 2
+
+    def run(*arguments, code=0):
+        given = {argument.partition("=")[0] for argument in arguments}
+        return train(
+            *(f"{key}={value}" for key, value in base.items() if key not in given), *arguments, code=code
+        )
+
+    run.folder = tmp_path / "run"
+    return run
+
+
+def names(job):
+    return sorted(path.name for path in (job.folder / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def reseal(checkpoint):
+    files = sorted(path for path in checkpoint.iterdir() if path.name != SUMS)
+    (checkpoint / SUMS).write_text("".join(f"{checksum(path)}  {path.name}\n" for path in files))
+
+
+def test_a_kill_at_any_point_of_a_save_loses_nothing(job, tmp_path, monkeypatch):
+    """The folder is copied before each sync, rename and deletion, which is what a kill there would leave."""
+    job("checkpoint.keep=1", "checkpoint.every_n_steps=3")
+    expected = metrics(job.folder)
+    shutil.rmtree(job.folder)
+    copies = {}
+
+    def copying(real):
+        def call(*args, **kwargs):
+            if (job.folder / "checkpoints/step_00000006.partial").exists() or copies:
+                listing = tuple(sorted(map(str, (job.folder / "checkpoints").rglob("*"))))
+                if listing not in copies:
+                    copies[listing] = shutil.copytree(job.folder, tmp_path / f"killed{len(copies)}")
+            return real(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        job("checkpoint.keep=1", "checkpoint.every_n_steps=3")
+    outcomes = set()
+    for folder in copies.values():
+        with (folder / "metrics.jsonl").open("a") as file:
+            file.write('{"step": 1, "lo' if "step_00000006" not in os.listdir(folder / "checkpoints") else "")
+        result = job("checkpoint.keep=1", f"exp_manager.explicit_log_dir={folder.name}")
+        outcomes.add("finished" if "already finished" in result.out else result.out.count("after step 3"))
+        assert (result.err, metrics(folder), newest(folder).name) == ("", expected, "step_00000006")
+    assert len(copies) >= 8
+    assert outcomes == {1, "finished"}
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        (DATA, flip_a_bit),
+        (DATA, lambda path: os.truncate(path, 1000)),
+        (DATA, Path.unlink),
+        (".metadata", flip_a_bit),
+        (MANIFEST, lambda path: os.truncate(path, 10)),
+        (SUMS, lambda path: os.truncate(path, 0)),
+        (SUMS, Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(job, name, harm):
+    job()
+    expected = metrics(job.folder)
+    harm(newest(job.folder) / name)
+    result = job()
+    assert "step_00000006 is damaged" in result.err
+    assert name in result.err
+    assert "after step 4" in result.out
+    assert metrics(job.folder) == expected
+    assert names(job) == ["step_00000004", "step_00000006", "step_00000006.damaged"]
+
+
+def test_with_all_damaged_nothing_restarts(job):
+    job()
+    for name in names(job):
+        flip_a_bit(job.folder / "checkpoints" / name / DATA)
+    before = contents(job.folder)
+    for _ in range(2):
+        assert "every checkpoint in run/checkpoints is damaged" in job(code=1).err
+    assert contents(job.folder) == before
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_loading_runs_no_code(job):
+    job()
+    (newest(job.folder) / ".metadata").write_bytes(pickle.dumps(Payload()))
+    reseal(newest(job.folder))
+    assert "mkdir, which a checkpoint never needs" in job("trainer.max_steps=7", code=1).err
+    assert not os.path.exists("ran")
+
+
+def test_what_cannot_change_is_refused_with_what_differs(job, tmp_path):
+    job()
+    before = contents(job.folder)
+    write_text(tmp_path / "other.txt", 401)
+    for change, message in {
+        "model.hidden_size=64": "model.hidden_size was 32 and is now 64",
+        "model.seed=1": "model.seed was 1234 and is now 1",
+        "trainer.precision=bf16": "trainer.precision was 32 and is now bf16",
+        "optim=adamw": "optim.name was megatron_fused_adam and is now adamw",
+        "data.path=other.txt": "was 400 bytes, sha256",
+        "exp_manager.resume_if_exists=false": "already holds a run",
+    }.items():
+        assert message in job(change, "trainer.max_steps=8", code=1).err
+    assert contents(job.folder) == before
+    manifest = newest(job.folder) / MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    assert "has format 2, and this release reads up to 1" in job(code=1).err
+
+
+@pytest.mark.parametrize("optim", ["megatron_fused_adam", "adamw"])
+def test_the_command_line_wins_and_the_change_is_logged(job, optim):
+    common = (f"optim={optim}", "optim.sched=null")
+    job(*common, "trainer.precision=16", "scaler.init_scale=1024")
+    changes = (
+        "optim.lr=0.5",
+        "trainer.gradient_clip_val=0.125",
+        "scaler.max_scale=1024",
+        "trainer.max_steps=7",
+    )
+    out = job(*common, *changes, "trainer.precision=auto", "scaler.init_scale=1024").out
+    assert "changed     optim.lr from 0.001 to 0.5" in out
+    assert "changed     trainer.gradient_clip_val from 1.0 to 0.125" in out
+    assert "clipped at 0.125" in out
+    assert "precision   fp16" in out
+    assert [row["lr"] for row in metrics(job.folder)] == [0.001] * 6 + [0.5]
+
+
+def test_a_new_batch_size_goes_on_from_the_same_sample(job):
+    job()
+    job("model.global_batch_size=8", "trainer.max_steps=7")
+    assert json.loads((newest(job.folder) / MANIFEST).read_text())["progress"]["samples"] == 6 * 4 + 8
+
+
+def test_max_time_saves_and_the_same_command_goes_on_to_the_end(job, tmp_path):
+    command = ("exp_manager.explicit_log_dir=null", "trainer.max_time=00:00:00:00", "trainer.max_steps=2")
+    assert "stopped at step 1 by trainer.max_time" in job(*command).out
+    assert "finished 2 steps" in job(*command).out
+    assert "already finished its 2 steps" in job(*command).out
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert [row["step"] for row in metrics(folder)] == [1, 2]
+    job(*command, "optim.lr=0.1")
+    for _ in range(2):
+        job(*command, "exp_manager.resume_if_exists=false")
+    assert len(os.listdir("runs")) == 4
+
+
+def test_two_live_jobs_cannot_share_a_folder(job):
+    job.folder.mkdir()
+    holder = RunFolder(job.folder)
+    holder.lock_if_present()
+    assert f"in use by a live job (process {os.getpid()} on" in job(code=1).err
+    holder.close()
+    job()
+
+
+def test_a_run_that_never_took_a_step_does_not_count_as_finished(job):
+    for _ in range(2):
+        assert "not finite" in job("trainer.precision=16", "scaler.init_scale=1e30", code=1).err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+def test_a_short_soak(tmp_path):
+    """Real kills of the launcher and of a rank. No rank and no lock may be left behind."""
+    command = [sys.executable, "-m", "scripts.soak", "--kills", "2", "--folder", tmp_path / "soak"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "killed the launcher" in done.stdout
+    assert "equal the straight run's" in done.stdout

@@ -53,8 +53,7 @@ if [[ -z $warned$cancelled ]]; then
     status=$?
 fi
 
-# 137: the signal ended some ranks as they started, and --wait had to kill the rest.
-if [[ -n $cancelled ]] || ! [[ $status == 138 || ($status == 137 && -n $warned) ]]; then
+if [[ -n $cancelled || $status != 138 ]]; then
     exit "$status"
 fi
 if ((${SLURM_RESTART_COUNT:-0} >= max_restarts)); then

@@ -8,7 +8,7 @@ import pytest
 from tests.training.small import small_arguments
 
 JOB = ("--nodes=2", "scripts/train.sbatch")
-STEPS = 150
+STEPS = 300
 
 # In place of train.py where only the job script is under test. It ends as the trainer does.
 BRIEF = """

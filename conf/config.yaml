@@ -24,7 +24,8 @@ hydra:
     dir: .
   sweep:
     dir: ${sweep_folder:${exp_manager.explicit_log_dir},${exp_manager.resume_if_exists}}
-    subdir: ${hydra.job.num}
+    # The digest keeps a job from resuming another that had its number in an earlier sweep.
+    subdir: ${hydra.job.num}_${digest:${hydra.overrides.task}}
   help:
     template: |
       Train a GPT with megatron-core and an optimizer from NeMo's registry.

@@ -41,7 +41,7 @@ def launch(config: Config, devices: int) -> int:
     Raises `TrainingError` with the cause if any of them fails.
     """
     with tempfile.TemporaryDirectory(prefix="nemo-optim-") as name, _borrowed_signals(), _quiet_launcher():
-        folder, received = Path(name), set()
+        folder, received = Path(name), set[int]()
         worlds = [World(rank, devices, rank, devices, folder / "store") for rank in range(devices)]
         (folder / JOB).write_bytes(pickle.dumps((config, worlds, os.getpid())))
         with _started(folder, worlds) as ranks:
@@ -54,9 +54,9 @@ def launch(config: Config, devices: int) -> int:
             with handling_stop_signals(pass_on):
                 codes = _wait(ranks)
             if not any(codes):
-                return 0
+                return max(received, default=0)
             ranks.close(signal.SIGKILL)  # The others have done their part, or are stuck in a collective.
-            for number in STOP_SIGNALS:
+            for number in (*STOP_SIGNALS, signal.SIGPIPE):
                 # A rank that has not begun to train has nothing to save, and just dies of the signal.
                 if 128 + number in codes or (number in received and -number in codes):
                     return number

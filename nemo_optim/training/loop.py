@@ -148,11 +148,13 @@ class Trainer:
 
     def _why_stuck(self, record: Record, skips: int) -> str:
         head = f"stopped at step {record.step}: the last {skips} steps all had gradients that are not finite"
+        back = "If a resumed run fails the same way, delete its newest checkpoint to go further back."
         if self.scaler is None:
-            return f"{head}. The model has diverged: lower optim.lr, or lengthen optim.sched.warmup_steps."
+            fix = "lower optim.lr, or lengthen optim.sched.warmup_steps"
+            return f"{head}. The model has diverged: {fix}. {back}"
         return (
             f"{head}, and the loss scale is {self._loss_scale():g}. If that is high, lower scaler.init_scale "
-            "or scaler.min_scale. If not, lower optim.lr or use trainer.precision=bf16."
+            f"or scaler.min_scale. If not, lower optim.lr or start again in trainer.precision=bf16. {back}"
         )
 
 

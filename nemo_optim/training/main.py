@@ -27,7 +27,7 @@ from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError, suggest
 from nemo_optim.training.layout import check_gpus, settle_layout
 from nemo_optim.training.report import fail
-from nemo_optim.training.run_folder import check_folder, default_folder
+from nemo_optim.training.run_folder import check_folder, default_folder, digest, is_requeued
 from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
 
@@ -60,6 +60,7 @@ def main() -> None:
             OmegaConf.register_new_resolver(
                 "sweep_folder", cache(partial(_sweep_folder, stack)), replace=True
             )
+            OmegaConf.register_new_resolver("digest", digest, replace=True)
             job()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         failed = True
@@ -93,6 +94,7 @@ def _run(settings: DictConfig) -> None:
     config = _typed(settings)
     overridden = {override.lstrip("+").partition("=")[0] for override in command.overrides.task}
     check(config)
+    config.exp_manager.resume_if_exists |= is_requeued()  # false is meant for the job's first start
     settle_clip(config, trainer_overridden="trainer.gradient_clip_val" in overridden)
     if is_first_rank():
         if command.mode == RunMode.MULTIRUN:

@@ -5,12 +5,15 @@ import math
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
 from nemo_optim.training.config import TrainerConfig
+from nemo_optim.training.errors import TrainingError
 from nemo_optim.training.files import replace_text
 from nemo_optim.training.world import first_to_say
 
@@ -65,8 +68,12 @@ class Reporter:
     """Takes every step's record, and logs the first, the last, the skipped, the validated and each nth."""
 
     def __init__(self, folder: Path, done: int, settings: TrainerConfig, scaled: bool) -> None:
-        _drop_steps_after(done, folder / METRICS)
-        self._metrics = (folder / METRICS).open("a", buffering=1)
+        self._path = folder / METRICS
+        with self._writing():
+            _drop_steps_after(done, self._path)
+            self._metrics = self._path.open("a", buffering=1)
+        self.unheard = False
+        """Whether the output has closed."""
         self._max_steps, self._every, self._scaled = settings.max_steps, settings.log_every_n_steps, scaled
         self._bar = tqdm(
             initial=done,
@@ -79,22 +86,47 @@ class Reporter:
 
     def add(self, record: Record) -> None:
         notable = record.step == 1 or record.skipped or record.val_loss is not None
-        text = record.as_text(self._scaled)
-        self._bar.set_description_str(text, refresh=False)
-        self._bar.update()
-        if not (notable or record.step % self._every == 0 or record.step == self._max_steps):
-            return
-        self._metrics.write(record.as_json() + "\n")
-        if notable or self._bar.disable:
-            self._bar.write(f"step {record.step:>{len(str(self._max_steps))}}/{self._max_steps}  {text}")
-            sys.stdout.flush()
+        logged = notable or record.step % self._every == 0 or record.step == self._max_steps
+        if logged:
+            with self._writing():
+                self._metrics.write(record.as_json() + "\n")
+        text, heard = record.as_text(self._scaled), False
+        with tolerating_closed_output():
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update()
+            if notable or (logged and self._bar.disable):
+                self._bar.write(f"step {record.step:>{len(str(self._max_steps))}}/{self._max_steps}  {text}")
+                sys.stdout.flush()
+            heard = True
+        self.unheard |= not heard
 
     def sync(self) -> None:
-        os.fsync(self._metrics.fileno())
+        with self._writing():
+            os.fsync(self._metrics.fileno())
 
     def close(self) -> None:
-        self._bar.close()
-        self._metrics.close()
+        with tolerating_closed_output():
+            self._bar.close()
+        with suppress(OSError):  # every line was flushed, or its failure reported
+            self._metrics.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"cannot write {self._path}: {error.strerror}. Checkpoints are whole."
+            ) from None
+
+
+@contextmanager
+def tolerating_closed_output() -> Iterator[None]:
+    """Ctrl-C on `train.py | tee` ends the reader first, and that must not cost the run its save."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _drop_steps_after(done: int, path: Path) -> None:

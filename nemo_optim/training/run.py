@@ -21,7 +21,7 @@ from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
 from nemo_optim.training.quiet import import_quietly, plain_warnings
-from nemo_optim.training.report import METRICS, warn
+from nemo_optim.training.report import warn
 from nemo_optim.training.run_folder import RunFolder
 from nemo_optim.training.stopping import StopRequest
 from nemo_optim.training.world import World
@@ -67,9 +67,9 @@ def run_in_group(
             restore(trainer, found.folder, found.manifest)
         lines = list(_describe(trainer).items())  # Every rank takes part in counting the parameters.
         if first:
-            folder.claim(config)
+            earlier = folder.claim(config, resuming=found is not None)
             store.clear_leftovers()
-            lines += [("run folder", str(folder.path)), *_describe_resume(found, folder.path)]
+            lines += [("run folder", str(folder.path)), *_describe_resume(found, earlier)]
             for damaged in found.damaged if found else []:
                 lines.append(("set aside", str(store.set_aside(damaged))))
             print(*(f"{label:<11} {text}" for label, text in lines), sep="\n", flush=True)
@@ -104,10 +104,10 @@ def _say_finished(found: Found, folder: Path) -> None:
     )
 
 
-def _describe_resume(found: Found | None, folder: Path) -> list[tuple[str, str]]:
+def _describe_resume(found: Found | None, earlier: Path | None) -> list[tuple[str, str]]:
     if found:
         return [("resumed", f"after step {found.step}"), *(("changed", change) for change in found.changes)]
-    return [("restarted", "the last attempt saved no checkpoint")] if (folder / METRICS).exists() else []
+    return [("restarted", f"there is no checkpoint; the earlier metrics are in {earlier}")] if earlier else []
 
 
 def _build_scaler(settings: ScalerConfig, dtype: torch.dtype, device: torch.device) -> GradScaler | None:

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -21,15 +22,25 @@ from nemo_optim.training.report import METRICS, warn
 _KEY = "exp_manager.explicit_log_dir"
 
 
+def is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def digest(arguments: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(arguments).encode(errors="surrogateescape")).hexdigest()[:8]
+
+
 def default_folder(resume: bool) -> str:
     """Named after the command line, so that the same command finds it again, and after any SLURM job."""
-    if not resume:
-        stamp = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
-        names = (f"{stamp}_{number}" if number else stamp for number in itertools.count())
-        return next(name for name in names if not os.path.lexists(name))
-    command = "\0".join(sorted(sys.argv[1:])).encode(errors="surrogateescape")
-    job = f"job{os.environ['SLURM_JOB_ID']}" if os.environ.get("SLURM_JOB_ID") else "run"
-    return f"runs/{job}_{hashlib.sha256(command).hexdigest()[:8]}"
+    if job := os.environ.get("SLURM_JOB_ID"):
+        name = f"runs/job{job}_{digest(sys.argv[1:])}"
+        if resume or is_requeued() or not os.path.lexists(name):
+            return name
+    elif resume:
+        return f"runs/run_{digest(sys.argv[1:])}"
+    stamp = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
+    names = (f"{stamp}_{number}" if number else stamp for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def check_folder(settings: ExpManagerConfig) -> None:
@@ -54,17 +65,28 @@ class RunFolder:
         if self.path.is_dir():
             self._take_lock()
 
-    def claim(self, config: Config) -> None:
-        """Make the folder if need be, and write the resolved settings into it."""
+    def claim(self, config: Config, resuming: bool) -> Path | None:
+        """Make the folder if need be, and write the resolved settings into it.
+
+        Metrics that no checkpoint goes with are moved, with their settings. Returns where to.
+        """
+        earlier = None
         try:
             if self._lock is None:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._take_lock()
                 if (self.path / METRICS).exists():
                     raise ConfigError(f"another job has just run in {self.path}. Start again, or set {_KEY}.")
+            if not resuming and (self.path / METRICS).exists():
+                names = (self.path / f"attempt_{number}" for number in itertools.count(1))
+                earlier = next(name for name in names if not name.exists())
+                earlier.mkdir()
+                for file in filter(Path.exists, (self.path / "config.yaml", self.path / METRICS)):
+                    file.rename(earlier / file.name)
             replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
         except OSError as error:
             raise _unwritable(error) from None
+        return earlier
 
     def close(self) -> None:
         if self._lock is not None:

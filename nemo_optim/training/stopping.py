@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _WATCH_SECONDS = 0.1
 
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """A signal that is being ignored, as Ctrl-C is for a shell's background job, stays ignored."""
+    """A signal that is being ignored, as SIGHUP is under `nohup`, stays ignored."""
     before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     for number, current in before.items():
         if current != signal.SIG_IGN:

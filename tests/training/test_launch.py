@@ -125,8 +125,9 @@ def test_a_sweep_starts_ranks_for_each_job_and_reports_once(start, train, tmp_pa
     assert "2 ranks over gloo: tensor 2 with sequence parallelism x pipeline 1 x data 1" in out
     alone = train(*SHAPE)
     assert next(line for line in alone.out.splitlines() if line.startswith("model")) in out
-    assert [path.parent.name for path in tmp_path.glob("sweep/*/metrics.jsonl")] == ["1"]
-    assert column(tmp_path / "sweep/1", "loss") == pytest.approx(alone.column("loss"), rel=1e-4)
+    (folder,) = (path.parent for path in tmp_path.glob("sweep/*/metrics.jsonl"))
+    assert folder.name.startswith("1_")
+    assert column(folder, "loss") == pytest.approx(alone.column("loss"), rel=1e-4)
     assert not list(tmp_path.glob("tmp/nemo-optim-*"))
 
 
@@ -148,9 +149,9 @@ def test_ranks_listen_on_loopback_and_ctrl_c_saves_and_leaves_none(start, tmp_pa
 def test_a_killed_rank_ends_the_job_and_is_named(start):
     launcher = start(TRAIN, *small_arguments(*ENDLESS))
     pids = ranks_in_training(launcher)
-    os.kill(pids[1], signal.SIGHUP)
+    os.kill(pids[1], signal.SIGALRM)
     code, _, err = finish(launcher)
-    assert (code, err, alive(pids)) == (1, "error: rank 1 was killed by signal 1 (Hangup).\n", [])
+    assert (code, err, alive(pids)) == (1, "error: rank 1 was killed by signal 14 (Alarm clock).\n", [])
 
 
 @needs_proc
@@ -174,7 +175,7 @@ def test_a_sweep_over_two_torchrun_nodes(torchrun, train, tmp_path):
     alone = train(*SHAPE)
     for job in "01":
         for key in ("loss", "grad_norm"):
-            assert column(sweep / job, key) == pytest.approx(alone.column(key), rel=1e-4)
+            assert column(next(sweep.glob(f"{job}_*")), key) == pytest.approx(alone.column(key), rel=1e-4)
 
 
 def test_a_mistake_under_torchrun_is_printed_once(torchrun):

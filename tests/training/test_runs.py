@@ -128,9 +128,9 @@ def test_no_schedule_is_a_constant_rate(train):
 
 def test_sweep_gives_each_job_a_folder_and_survives_a_bad_one(train):
     run = train("-m", "optim.lr=1e-3,-1,3e-4", code=1)
-    rates = {path.parent.name: OmegaConf.load(path).optim.lr for path in run.folder.glob("*/config.yaml")}
+    rates = {path.parent.name[0]: OmegaConf.load(path).optim.lr for path in run.folder.glob("*/config.yaml")}
     assert rates == {"0": 1e-3, "2": 3e-4}
-    assert all((run.folder / job / "metrics.jsonl").stat().st_size for job in rates)
+    assert all(next(run.folder.glob(f"{job}_*/metrics.jsonl")).stat().st_size for job in rates)
 
 
 @pytest.mark.skipif(find_spec("apex") is not None, reason="apex is installed")

@@ -13,7 +13,9 @@ _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
     *("model.seed", "data.val_fraction"),  # either would change which samples come next
 )
-_FIXED_FOR_OTHERS = ("optim.name", "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
+_FIXED_FOR_OTHERS = ("model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
+_FREE_FOR_OTHERS = ("lr", "betas", "eps", "weight_decay", "max_norm", "norm_type", "backend", "sched")
+"""Another library's other options may decide what state it has."""
 _PRECISIONS = {"float32": "32", "float16": "16", "bfloat16": "bf16"}
 
 
@@ -25,15 +27,23 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
     """Raise `ConfigError` if this run cannot go on from a checkpoint. Else list the settings that changed."""
     old, new = (dict(_flatten(side)) for side in (manifest["config"], asdict(config)))
     ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()
-    fixed = _FIXED if ours else _FIXED + _FIXED_FOR_OTHERS
-    problems = [f"{key} was {old[key]} and is now {new[key]}" for key in fixed if old[key] != new[key]]
+    fixed = list(_FIXED)
+    if not ours and old["optim.name"] != new["optim.name"]:
+        fixed.append("optim.name")
+    elif not ours:
+        options = [key for key in old | new if key.startswith("optim.")]
+        fixed += [*_FIXED_FOR_OTHERS, *(key for key in options if key.split(".")[1] not in _FREE_FOR_OTHERS)]
+    problems = [
+        f"{key} was {old.get(key)} and is now {new.get(key)}" for key in fixed if old.get(key) != new.get(key)
+    ]
     if PRECISIONS[config.trainer.precision] not in ("auto", precision := saved_precision(manifest)):
         problems.append(f"trainer.precision was {precision} and is now {config.trainer.precision}")
     if manifest["data"] != fingerprint:
         before, now = (
             f"{d['bytes']:,} bytes, sha256 {d['sha256'][:12]}" for d in (manifest["data"], fingerprint)
         )
-        problems.append(f"the text at data.path was {before} and is now {now}")
+        source = "the text at data.path" if config.data.path else "the text that comes with this Python"
+        problems.append(f"{source} was {before} and is now {now}")
     if problems:
         raise ConfigError(
             f"cannot resume from {folder}: {'; '.join(problems)}. Change that back, or start a new run with "

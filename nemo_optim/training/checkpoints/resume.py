@@ -34,6 +34,8 @@ def from_first_rank(value: Any) -> Any:
 def find_checkpoint(store: Store, config: Config, corpus: Corpus) -> Found | None:
     """Collective. The newest checkpoint that is whole, or None if the run has none. It changes nothing."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    # Taken now even for a new run, so that it is of the text that training began on.
+    fingerprint = from_first_rank(corpus.fingerprint if rank == 0 else None)
     damaged: dict[Path, str] = {}
     for name in from_first_rank([path.name for path in store.complete()] if rank == 0 else None):
         folder = store.root / name
@@ -46,9 +48,7 @@ def find_checkpoint(store: Store, config: Config, corpus: Corpus) -> Found | Non
             damaged[folder] = damage
             continue
         manifest = read_manifest(folder)
-        changes = compare(
-            folder, manifest, config, from_first_rank(corpus.fingerprint if rank == 0 else None)
-        )
+        changes = compare(folder, manifest, config, fingerprint)
         for path, damage in damaged.items():
             if rank == 0:
                 warn(f"{path} is damaged: {damage}. Going back to {folder.name}.")

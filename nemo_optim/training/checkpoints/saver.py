@@ -1,5 +1,6 @@
 """Saves in the background. Training waits only for a copy of this rank's part into host memory."""
 
+import shutil
 import threading
 from datetime import timedelta
 from typing import Any
@@ -41,10 +42,13 @@ class Saver:
 
     def wait(self) -> None:
         """Until the latest save is complete on disk. Raises `TrainingError` if it failed."""
-        if self._thread is not None:
-            self._thread.join()
+        self.join()
         if self._failure is not None:
             raise TrainingError(self._failure)
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
 
     def _write(self, step: int, blocks: list[Block], manifest: dict[str, Any]) -> None:
         partial, group = self._store.partial(step), self._group
@@ -63,6 +67,8 @@ class Saver:
                 error.failures if isinstance(error, CheckpointException) else {group.rank(): (error, None)}
             )
             rank, (cause, _) = min(failures.items())
+            if group.rank() == 0:
+                shutil.rmtree(partial, ignore_errors=True)  # the disk may well be full
             self._failure = (
                 f"the checkpoint of step {step} could not be saved in {self._store.root}, on rank {rank}: "
                 f"{_reason(cause)}. Earlier checkpoints are whole, and the same command resumes."

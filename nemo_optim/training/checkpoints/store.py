@@ -1,5 +1,6 @@
 """The folder of a run's checkpoints. Only a rename ever makes one appear or disappear under its own name."""
 
+import errno
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.files import sync, write_synced
+from nemo_optim.training.report import warn
 
 FORMAT_VERSION = 1
 MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
@@ -39,7 +41,7 @@ class Store:
         """Remove what a killed job was writing or pruning."""
         for suffix in (_PARTIAL, _PRUNED):
             for path in self.root.glob(f"step_*{suffix}"):
-                shutil.rmtree(path)
+                _remove(path)
 
     def set_aside(self, damaged: Path) -> Path:
         """Free its name, as that step will be saved again."""
@@ -58,10 +60,18 @@ class Store:
         for folder in (self.root, self.root.parent):
             sync(folder)
         for old in self.complete()[keep:]:
-            if old.is_symlink():
-                old.unlink()
-            else:
-                shutil.rmtree(old.rename(old.with_suffix(_PRUNED)))
+            _remove(old)
+
+
+def _remove(folder: Path) -> None:
+    """NFS refuses while a reader has a file open, which is no reason to stop training."""
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            shutil.rmtree(folder if folder.suffix else folder.rename(folder.with_suffix(_PRUNED)))
+    except OSError as error:
+        warn(f"{folder} could not be removed ({error.strerror}). The next start tries again.")
 
 
 def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
@@ -74,9 +84,16 @@ def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
         if odd := sorted(present ^ sums.keys()):
             return f"{odd[0]} is missing from {SUMS}" if odd[0] in present else f"{odd[0]!r} is missing"
         wrong = [name for name in sorted(sums)[rank::ranks] if checksum(folder / name) != sums[name]]
+        if wrong or checksum(folder / MANIFEST) != sums[MANIFEST]:
+            return f"{[*wrong, MANIFEST][0]} does not match its checksum"
+        step = read_manifest(folder)["progress"]["step"]
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
-    return f"{wrong[0]} does not match its checksum" if wrong else None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return f"it cannot be read ({error.strerror})"
+    return None if step == int(folder.name.removeprefix("step_")) else f"{MANIFEST} is of step {step}"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -4,34 +4,14 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, checksum
-from nemo_optim.training.run_folder import RunFolder
 from tests.training.checkpoints.jobs import metrics, newest, write_text
 
 DATA = "__0_0.distcp"
-
-
-@pytest.fixture
-def job(train, tmp_path):
-    """`job(...)` runs six steps in one folder, saving at every second."""
-    write_text(tmp_path / "text.txt")
-    base = {"exp_manager.explicit_log_dir": "run", "data.path": "text.txt", "trainer.max_steps": 6}
-    base["checkpoint.every_n_steps"] = 2
-
-    def run(*arguments, code=0):
-        given = {argument.partition("=")[0] for argument in arguments}
-        return train(
-            *(f"{key}={value}" for key, value in base.items() if key not in given), *arguments, code=code
-        )
-
-    run.folder = tmp_path / "run"
-    return run
 
 
 def names(job):
@@ -95,6 +75,10 @@ def flip_a_bit(path):
         (MANIFEST, lambda path: os.truncate(path, 10)),
         (SUMS, lambda path: os.truncate(path, 0)),
         (SUMS, Path.unlink),
+        (
+            MANIFEST,
+            lambda path: shutil.copytree(path.parents[1] / "step_00000004", path.parent, dirs_exist_ok=True),
+        ),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(job, name, harm):
@@ -167,46 +151,11 @@ def test_the_command_line_wins_and_the_change_is_logged(job, optim):
     assert "clipped at 0.125" in out
     assert "precision   fp16" in out
     assert [row["lr"] for row in metrics(job.folder)] == [0.001] * 6 + [0.5]
+    if optim == "adamw":
+        assert "optim.amsgrad was None" in job(*common, "+optim.amsgrad=true", code=1).err
 
 
 def test_a_new_batch_size_goes_on_from_the_same_sample(job):
     job()
     job("model.global_batch_size=8", "trainer.max_steps=7")
     assert json.loads((newest(job.folder) / MANIFEST).read_text())["progress"]["samples"] == 6 * 4 + 8
-
-
-def test_max_time_saves_and_the_same_command_goes_on_to_the_end(job, tmp_path):
-    command = ("exp_manager.explicit_log_dir=null", "trainer.max_time=00:00:00:00", "trainer.max_steps=2")
-    assert "stopped at step 1 by trainer.max_time" in job(*command).out
-    assert "finished 2 steps" in job(*command).out
-    assert "already finished its 2 steps" in job(*command).out
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert [row["step"] for row in metrics(folder)] == [1, 2]
-    job(*command, "optim.lr=0.1")
-    for _ in range(2):
-        job(*command, "exp_manager.resume_if_exists=false")
-    assert len(os.listdir("runs")) == 4
-
-
-def test_two_live_jobs_cannot_share_a_folder(job):
-    job.folder.mkdir()
-    holder = RunFolder(job.folder)
-    holder.lock_if_present()
-    assert f"in use by a live job (process {os.getpid()} on" in job(code=1).err
-    holder.close()
-    job()
-
-
-def test_a_run_that_never_took_a_step_does_not_count_as_finished(job):
-    for _ in range(2):
-        assert "not finite" in job("trainer.precision=16", "scaler.init_scale=1e30", code=1).err
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-def test_a_short_soak(tmp_path):
-    """Real kills of the launcher and of a rank. No rank and no lock may be left behind."""
-    command = [sys.executable, "-m", "scripts.soak", "--kills", "2", "--folder", tmp_path / "soak"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "killed the launcher" in done.stdout
-    assert "equal the straight run's" in done.stdout

@@ -94,7 +94,9 @@ def speed(args: argparse.Namespace) -> None:
         cap = {} if args.bucket_cap_mb is None else {"bucket_cap_mb": args.bucket_cap_mb}
         steps = {"ours": ours(Model(args.model, dtype), grad_sync_dtype=dtype, **cap)}
         if dtype != "fp32":
-            steps["ours, reducing in fp32"] = ours(Model(args.model, dtype), **cap)
+            steps["ours, reducing in fp32"] = ours(
+                Model(args.model, dtype), process_group=dist.new_group(), **cap
+            )
         for name, zero in (("DDP + fused AdamW", False), ("DDP + ZeroRedundancyOptimizer", True)):
             steps[name] = under_ddp(Model(args.model, dtype), zero, 25)
         times = interleave(

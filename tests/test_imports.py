@@ -31,3 +31,13 @@ def test_every_public_name_and_a_step_load_no_framework():
         "assert (weight < 1).all()"
     )
     assert not loaded & HEAVY
+
+
+def test_the_gpu_tests_collect_with_no_framework_installed(monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # Hydra has one
+    assert "tests" in loaded_by(
+        "import sys, pytest\n"
+        f"sys.modules.update(dict.fromkeys({[*HEAVY, 'tqdm', 'yaml']}))\n"
+        "assert pytest.main(['-m', 'gpu', '--collect-only', '-qq', '-p', 'no:cacheprovider']) == 0"
+    )

@@ -49,7 +49,13 @@ def test_a_signalled_job_requeues_and_ends_with_the_straight_runs_losses(cluster
         "model.hidden_dropout=0.1",
         f"trainer.max_steps={STEPS}",
     )
-    job = cluster.submit(*JOB, *settings, cwd=checkout)
+    late = checkout.parent / "late.sh"  # rank 0 starts seconds after rank 1, and after the requeue before it
+    late.write_text(
+        '#!/bin/sh\n[ "$SLURM_PROCID" = "${SLURM_RESTART_COUNT:-0}" ] || exit 0\n'
+        'sleep 3; touch "$0$SLURM_PROCID"\n'
+    )
+    late.chmod(0o755)
+    job = cluster.submit(*JOB, *settings, cwd=checkout, env={"SRUN_OPTIONS": f"--task-prolog={late}"})
     job.wait_for(f"1/{STEPS}")
     sockets = cluster.run("ss", "--no-header", "--listening", "--tcp", "--numeric", "--processes").stdout
     job.signal("--batch", "--signal=USR1")  # as SLURM does before the time limit
@@ -61,6 +67,7 @@ def test_a_signalled_job_requeues_and_ends_with_the_straight_runs_losses(cluster
     straight = cluster.run("srun", "--nodes=2", sys.executable, "train.py", *settings, cwd=checkout)
     assert straight.returncode == 0, straight.stderr
     assert job.finish() == ("COMPLETED", 0, 1), job.log
+    assert {path.name for path in late.parent.glob("late.sh?")} == {"late.sh0", "late.sh1"}
     firsts = [line.split()[0] for line in job.log.splitlines() if line.strip()]
     story = [word for word in firsts if word in ("stopped", "resumed", "finished")]
     assert story == ["stopped", "resumed", "finished"], job.log

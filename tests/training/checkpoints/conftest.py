@@ -1,11 +1,11 @@
 import pytest
 
-from tests.training.checkpoints.jobs import write_text
-
 
 @pytest.fixture
 def job(train, tmp_path):
     """`job(...)` runs six steps in one folder, saving at every second."""
+    from tests.training.checkpoints.jobs import write_text  # the GPU tests must collect without Hydra
+
     write_text(tmp_path / "text.txt")
     base = {"exp_manager.explicit_log_dir": "run", "data.path": "text.txt", "trainer.max_steps": 6}
     base["checkpoint.every_n_steps"] = 2

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+from nemo_optim.kernels.survey import Surveyed
+
 # Columns of the hyperparameter table, which has one row for each parameter group.
 LR, GAIN1, GAIN2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
 HYPER_COLUMNS = 8
@@ -67,7 +69,8 @@ class Batch:
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(*([] for _ in fields(cls)))
+        """To be filled for one update."""
+        return cls(Surveyed(), *([] for _ in fields(cls)[1:]))
 
     def columns(self) -> list[list[Tensor]]:
         """The lists that are walked element by element."""

@@ -16,7 +16,7 @@ from nemo_optim.optimizers import options, shard_format
 from nemo_optim.optimizers.adam_base import AdamBase, Piece
 from nemo_optim.optimizers.base import check_max_norm, check_norm_type, clip_factor, run_closure, stepping
 from nemo_optim.optimizers.deferred import Deferred
-from nemo_optim.optimizers.masters import MasterPolicy, stored_master
+from nemo_optim.optimizers.masters import MasterPolicy
 from nemo_optim.optimizers.options import DType
 from nemo_optim.optimizers.sharded_state import ShardedState
 from nemo_optim.optimizers.state_format import check_version, pair_up, read_adam
@@ -285,9 +285,7 @@ class DistributedFusedAdam(AdamBase):
             trial.place([p for p in reversed(self._layout.params) if p in saved.state or p.requires_grad])
         for params in trial.history:
             self._layout.place(params)
-        if not self._sharded.masters.enabled and any(
-            stored_master(e) is not None for e in saved.state.values()
-        ):
+        if not self._sharded.masters.enabled and saved.has_masters:
             self._warn_once("The state dict's master weights are dropped, because store_params=False.")
         self._sharded.allocate()
         self._load_settings(saved.settings)

@@ -79,7 +79,7 @@ class MegatronFusedAdam(AdamBase):
     ) -> None:
         self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
         self.set_grad_none = set_grad_none
-        self._masters = MasterPolicy.from_options("master_weights", master_weights, store_param_remainders)
+        self._masters = MasterPolicy.from_options(master_weights, store_param_remainders)
         self._fitted: object = None
         """Describes the weights, and the state that was last made to fit them."""
         self._add_groups(
@@ -174,7 +174,7 @@ class MegatronFusedAdam(AdamBase):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         saved = read_adam(state_dict, self.param_groups, self._name)
-        if not self._masters.enabled and any(stored_master(e) is not None for e in saved.state.values()):
+        if not self._masters.enabled and saved.has_masters:
             self._warn_once("The state dict's master weights are dropped, because master_weights=False.")
         self._load_settings(saved.settings)
         self._fitted = None

@@ -18,10 +18,10 @@ class MasterPolicy:
     remainders: bool
 
     @classmethod
-    def from_options(cls, switch: str, enabled: bool, store_param_remainders: bool | None) -> "MasterPolicy":
-        if store_param_remainders and not enabled:
-            raise ValueError(f"store_param_remainders=True stores masters, which {switch}=False forbids")
-        return cls(bool(enabled), store_param_remainders is None or bool(store_param_remainders))
+    def from_options(cls, master_weights: bool, store_param_remainders: bool | None) -> "MasterPolicy":
+        if store_param_remainders and not master_weights:
+            raise ValueError("store_param_remainders=True stores masters, which master_weights=False forbids")
+        return cls(bool(master_weights), store_param_remainders is None or bool(store_param_remainders))
 
     def key(self, dtype: torch.dtype) -> str | None:
         """The form for a weight of this dtype, or None if it has no master."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import Batch, Verdict
+from nemo_optim.kernels.survey import Surveyed
 from nemo_optim.optimizers.masters import MasterPolicy
 from nemo_optim.optimizers.shard import HostShard, Shard
 from nemo_optim.parallel.gatherer import FlatWeights
@@ -40,7 +41,7 @@ class ShardedState:
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's pieces of the reduced gradients, after the parameters that they belong to."""
         params = [segment.param for shard in self.shards for segment in shard.bucket.own]
-        return params, [grad for shard in self.shards for grad in shard.grads]
+        return params, Surveyed(grad for shard in self.shards for grad in shard.grads)
 
     def flat_weights(self) -> FlatWeights:
         """The weights, with every loaded master brought into line with them."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.optimizers.hyperparameters import check_settings
-from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 
 FORMAT_VERSION = 1
 _NOT_SETTINGS = {"params", "param_names", "step", "max_norm"}
@@ -24,6 +24,10 @@ class SavedAdam(NamedTuple):
     """What to set in each parameter group."""
     state: dict[Tensor, dict[str, Any]]
     """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
+
+    @property
+    def has_masters(self) -> bool:
+        return any(stored_master(entry) is not None for entry in self.state.values())
 
 
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:

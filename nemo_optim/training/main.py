@@ -26,7 +26,7 @@ from nemo_optim.training.config import Config, check, settle_clip
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError, suggest
 from nemo_optim.training.layout import check_gpus, settle_layout
-from nemo_optim.training.report import fail
+from nemo_optim.training.report import discard_output, fail
 from nemo_optim.training.run_folder import check_folder, default_folder, digest, is_requeued
 from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
@@ -71,7 +71,7 @@ def main() -> None:
         failed = True
         fail("optim=, model= and data= each take the name of a choice. --help lists them.")
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         with first_to_say("interrupted") as first:

@@ -14,7 +14,7 @@ from nemo_optim.training.files import sync, write_synced
 from nemo_optim.training.report import warn
 
 FORMAT_VERSION = 1
-MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+MANIFEST, METADATA, SUMS = "checkpoint.json", ".metadata", "SHA256SUMS"
 _PARTIAL, _PRUNED = ".partial", ".pruned"
 
 
@@ -80,7 +80,7 @@ def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
         _check_version(folder)
         lines = (folder / SUMS).read_text(errors="replace").splitlines()
         sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
-        present = {MANIFEST, ".metadata", *(name for name in os.listdir(folder) if name.endswith(".distcp"))}
+        present = {MANIFEST, METADATA, *(name for name in os.listdir(folder) if name.endswith(".distcp"))}
         if odd := sorted(present ^ sums.keys()):
             return f"{odd[0]} is missing from {SUMS}" if odd[0] in present else f"{odd[0]!r} is missing"
         wrong = [name for name in sorted(sums)[rank::ranks] if checksum(folder / name) != sums[name]]

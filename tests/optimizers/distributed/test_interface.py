@@ -184,6 +184,13 @@ def test_init_params_allocates_all_state_and_offloads_its_share(device, fraction
     assert job.optimizer._sharded.shards == shards
 
 
+def test_init_params_bucket_keeps_its_parameters_apart():
+    job = Job(CPU.params(8, 8, 8))
+    job.optimizer.init_params_bucket(job.params[1])
+    job.run([0])
+    assert job.optimizer.state_dict(gather_on_root=False)["shard"]["placed"] == [[1], [2, 0]]
+
+
 def test_a_step_replays(triton):
     def build():
         torch.manual_seed(0)

@@ -73,13 +73,14 @@ def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
     if isinstance(optimizer, AdamBase):
         roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
         form = next((key for key in MASTER_KEYS if key in roles), None)
-        for piece in optimizer._blank_pieces(form):
+        pieces = optimizer._blank_pieces(form)
+        if form and any(form not in piece.state for piece in pieces):
+            warn("the checkpoint's master weights are dropped, because this run keeps none.")
+        for piece in pieces:
             place = places[piece.param]
             blocks.append(Block.entire(f"step/{place.name}", piece.step))
             for role in piece.state.keys() & roles:
                 blocks += place.blocks(role, piece.state[role], piece.offset)
-            if form and form not in piece.state:
-                warn("the checkpoint's master weights are dropped, because this run keeps none.")
     else:
         _restore_foreign(trainer, folder, metadata)
     read_blocks(folder, metadata, blocks)

@@ -155,6 +155,12 @@ def test_the_command_line_wins_and_the_change_is_logged(job, optim):
         assert "optim.amsgrad was None" in job(*common, "+optim.amsgrad=true", code=1).err
 
 
+def test_dropping_the_masters_is_said_once(job):
+    job("trainer.precision=bf16")
+    err = job("trainer.precision=bf16", "optim.master_weights=false", "trainer.max_steps=7").err
+    assert err.count("master weights are dropped") == 1
+
+
 def test_a_new_batch_size_goes_on_from_the_same_sample(job):
     job()
     job("model.global_batch_size=8", "trainer.max_steps=7")

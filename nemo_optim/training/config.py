@@ -51,11 +51,13 @@ class ModelConfig:
     pipeline_model_parallel_size: int = 1
     sequence_parallel: bool = False
     seed: int = 1234
+    init_from: str | None = None
 
 
 @dataclass
 class DataConfig:
     path: str | None = None
+    tokenizer: str = "bytes"
     val_fraction: float = MISSING
 
 
@@ -77,6 +79,8 @@ class ScalerConfig:
 class ExpManagerConfig:
     explicit_log_dir: str | None = None
     resume_if_exists: bool = True
+    create_wandb_logger: bool = False
+    wandb_logger_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

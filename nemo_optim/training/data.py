@@ -28,6 +28,14 @@ class Corpus:
     seq_length: int
     vocab_size: int = 256
 
+    @property
+    def validates(self) -> bool:
+        return len(self.val) > 0
+
+    @property
+    def summary(self) -> str:
+        return f"{self.name}: {len(self.train):,} bytes to train on, {len(self.val):,} to validate"
+
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         return {"bytes": len(self.text), "sha256": hashlib.sha256(self.text.data).hexdigest()}

@@ -66,7 +66,9 @@ class Trainer:
         trainer, progress = self.config.trainer, self.progress
         for step in range(progress.step + 1, trainer.max_steps + 1):
             record = self.step(step)
-            if len(self.corpus.val) and (step % trainer.val_check_interval == 0 or step == trainer.max_steps):
+            if self.corpus.validates and (
+                step % trainer.val_check_interval == 0 or step == trainer.max_steps
+            ):
                 record.val_loss = self.validate()
             yield record
             if self.is_stuck():

@@ -143,7 +143,7 @@ def _describe(trainer: "Trainer") -> dict[str, str]:
         "precision": _DTYPE_NAMES[dtype] + scale,
         "model": f"{_count_parameters(params):,} parameters, {shape.num_layers} layers of width "
         f"{shape.hidden_size}, {shape.global_batch_size} x {shape.seq_length} tokens a step",
-        "data": f"{corpus.name}: {len(corpus.train):,} bytes to train on, {len(corpus.val):,} to validate",
+        "data": corpus.summary,
     }
 
 

@@ -1,21 +1,75 @@
-"""The `nemo-optim` command."""
+"""The `nemo-optim` command. Each subcommand imports what it needs, so that --help does not wait for torch."""
 
 import argparse
-from collections.abc import Sequence
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nemo_optim.training.errors import ConfigError, TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="nemo-optim", description="Tools that come with the optimizers.")
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["prepare"] and words[1:] not in (["-h"], ["--help"]):
+            return _prepare(words[1:])  # Hydra's arguments, some of which argparse would take for its own
+        args = _parser().parse_args(words)
+        return args.action(args)
+    except (ConfigError, TrainingError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nemo-optim", description="Tools for the optimizers and the trainer."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "print versions, device and back end, and check that back end against the reference"
-    doctor = commands.add_parser("doctor", help=summary, description=summary)
+
+    def add(name: str, action: Callable[..., int] | None, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(action=action)
+        return command
+
+    doctor = add(
+        "doctor",
+        _doctor,
+        "print versions, device and back end, and check that back end against the reference",
+    )
     doctor.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
     doctor.add_argument("--backend", choices=["auto", "numba", "triton", "torch"], default="auto")
-    args = parser.parse_args(argv)
 
-    from nemo_optim.doctor import diagnose  # after parsing, so that --help does not wait for torch
+    prepare = add("prepare", None, "tokenise the data ahead of a job")
+    prepare.add_argument("settings", nargs="*", metavar="key=value", help="the job's own settings")
+
+    export = add("export", _export, "write a checkpoint as a Transformers folder")
+    export.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
+    export.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    return parser
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from nemo_optim.doctor import diagnose
 
     return 0 if diagnose(args.device, args.backend) else 1
+
+
+def _prepare(arguments: list[str]) -> int:
+    from nemo_optim.training.main import prepare
+
+    prepare(arguments)
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    from nemo_optim.training.export import export
+
+    print(export(args.run, args.out))
+    return 0
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_optim.training.checkpoints.blocks import Block, read_blocks, read_metadata
+from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.checkpoints.store import Store
 
 TRAIN = Path(__file__).parents[1] / "train.py"

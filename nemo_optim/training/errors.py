@@ -3,9 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-
-class ConfigError(ValueError):
-    """A setting is wrong. The message names the key and the fix."""
+from nemo_optim.errors import ConfigError as ConfigError
 
 
 class TrainingError(RuntimeError):

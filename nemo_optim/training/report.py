@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from nemo_optim.storage.files import replace_text
 from nemo_optim.training.config import TrainerConfig
 from nemo_optim.training.errors import TrainingError
-from nemo_optim.training.files import replace_text
 from nemo_optim.training.world import first_to_say
 
 METRICS = "metrics.jsonl"

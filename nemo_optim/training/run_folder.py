@@ -14,9 +14,9 @@ from typing import IO
 
 from omegaconf import OmegaConf
 
+from nemo_optim.storage.files import replace_text
 from nemo_optim.training.config import Config, ExpManagerConfig
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.files import replace_text
 from nemo_optim.training.report import METRICS, warn
 
 _KEY = "exp_manager.explicit_log_dir"

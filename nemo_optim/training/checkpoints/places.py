@@ -8,7 +8,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from nemo_optim.training.checkpoints.blocks import Block, boxes
+from nemo_optim.storage.blocks import Block, boxes
 
 
 class Place(NamedTuple):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch.distributed.checkpoint.metadata import Metadata
 
-from nemo_optim.training.checkpoints.blocks import Block, read_blocks
+from nemo_optim.storage.blocks import Block, read_blocks
 from nemo_optim.training.loop import Trainer
 
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from nemo_optim.kernels.pages import with_huge_pages
-from nemo_optim.training.checkpoints.blocks import Block, write_blocks
+from nemo_optim.storage.blocks import Block, write_blocks
 from nemo_optim.training.checkpoints.state import describe, own_blocks
 from nemo_optim.training.checkpoints.store import Store, checksum
 from nemo_optim.training.errors import TrainingError

@@ -18,8 +18,8 @@ from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.checkpoints import randomness
-from nemo_optim.training.checkpoints.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.checkpoints.places import find_places
 from nemo_optim.training.loop import Progress, Trainer
 from nemo_optim.training.report import warn

@@ -9,12 +9,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from nemo_optim.storage.blocks import METADATA
+from nemo_optim.storage.files import sync, write_synced
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.files import sync, write_synced
 from nemo_optim.training.report import warn
 
 FORMAT_VERSION = 1
-MANIFEST, METADATA, SUMS = "checkpoint.json", ".metadata", "SHA256SUMS"
+MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
 _PARTIAL, _PRUNED = ".partial", ".pruned"
 
 

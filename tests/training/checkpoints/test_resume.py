@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_optim.training.checkpoints.blocks import boxes
+from nemo_optim.storage.blocks import boxes
 from nemo_optim.training.errors import TrainingError
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import (

@@ -1,0 +1,1 @@
+"""Tensors and files on disk, for the trainer and the integrations alike."""

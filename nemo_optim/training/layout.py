@@ -1,7 +1,5 @@
 """How a job's ranks divide the model and the batch, and the layouts that cannot work. Needs no torch."""
 
-import math
-
 from nemo_optim.training.config import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.report import warn
@@ -13,7 +11,7 @@ _TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_p
 _NOT_ELEMENTWISE = ("adafactor", "lamb", "novograd")
 
 
-def settle_layout(config: Config, world: World | None, vocab_size: int, *, micro_overridden: bool) -> int:
+def settle_layout(config: Config, world: World | None, *, micro_overridden: bool) -> int:
     """Fill in `trainer.num_nodes` and `devices`, and return the latter. Raises `ConfigError` on a misfit.
 
     A micro-batch size that the command line did not set gives way to the number of data-parallel ranks.
@@ -25,7 +23,7 @@ def settle_layout(config: Config, world: World | None, vocab_size: int, *, micro
         _check_launcher(config.trainer, world)
     config.trainer.num_nodes = world.nodes if world else 1
     devices = config.trainer.devices = world.local_size if world else asked or 1
-    _check_model_splits(model, vocab_size)
+    _check_model_splits(model)
     _settle_batch(model, _count_replicas(model, devices, world), micro_overridden)
     if model.tensor_model_parallel_size > 1 and config.optim["name"] in _NOT_ELEMENTWISE:
         warn(
@@ -95,18 +93,12 @@ def _nodes(count: int) -> str:
     return f"{count} node{'s' if count > 1 else ''}"
 
 
-def _check_model_splits(model: ModelConfig, vocab_size: int) -> None:
+def _check_model_splits(model: ModelConfig) -> None:
     tensor = model.tensor_model_parallel_size
     if model.sequence_parallel and tensor == 1:
         raise ConfigError(
             f"model.sequence_parallel=true splits the sequence over the tensor-parallel ranks, and "
             f"{_TENSOR}=1. Raise that, or use model.sequence_parallel=false."
-        )
-    if vocab_size % tensor:
-        fitting = [str(size) for size in _divisors(math.gcd(vocab_size, model.num_attention_heads))]
-        raise ConfigError(
-            f"{_TENSOR}={tensor} does not divide the vocabulary of {vocab_size} tokens. "
-            f"With model.num_attention_heads={model.num_attention_heads}, use {' or '.join(fitting)}."
         )
     splits = [
         ("num_attention_heads", _TENSOR, tensor),
@@ -117,10 +109,10 @@ def _check_model_splits(model: ModelConfig, vocab_size: int) -> None:
     for name, key, parts in splits:
         if (total := getattr(model, name)) % parts:
             why = ", as model.sequence_parallel needs" if name == "seq_length" else ""
-            raise ConfigError(
-                f"model.{name}={total} is not a multiple of {key}={parts}{why}. "
-                f"Change one of them, for example model.{name}={_round_up(total, parts)}."
-            )
+            fix = f"Change one of them, for example model.{name}={_round_up(total, parts)}."
+            if model.init_from is not None and name != "seq_length":
+                fix = f"With model.init_from={model.init_from}, use one of {_divisors(total)}."
+            raise ConfigError(f"model.{name}={total} is not a multiple of {key}={parts}{why}. {fix}")
 
 
 def _count_replicas(model: ModelConfig, devices: int, world: World | None) -> int:

@@ -2,21 +2,48 @@
 
 import hashlib
 import math
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from nemo_optim.training.architecture import Architecture
+from nemo_optim.training.checkpoints.places import find_places
 from nemo_optim.training.config import ModelConfig
 
 INIT_STD = 0.02
+_VOCAB_UNIT = 128
+"""The vocabulary is padded to a multiple of this, which suits a GPU's matrix products."""
+
+
+class _PaddedGPT(GPTModel):
+    """The rows that pad the vocabulary are never predicted, so they change no loss and stay at zero."""
+
+    def __init__(self, config: TransformerConfig, architecture: Architecture, **options: Any) -> None:
+        unit = math.lcm(_VOCAB_UNIT, config.tensor_model_parallel_size)
+        super().__init__(
+            config,
+            vocab_size=math.ceil(architecture.vocab_size / unit) * unit,
+            max_sequence_length=architecture.n_positions,
+            share_embeddings_and_output_weights=architecture.tie_word_embeddings,
+            **options,
+        )
+        self.architecture = architecture
+
+    def compute_language_model_loss(self, labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        first = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
+        # Autograd need not know, and would copy all the logits' gradient: at minus infinity it is 0 anyway.
+        logits.data[..., max(0, self.architecture.vocab_size - first) :] = -math.inf
+        return super().compute_language_model_loss(labels, logits)
 
 
 class _LayerNorm(torch.nn.LayerNorm):
@@ -31,18 +58,24 @@ class _LayerNorm(torch.nn.LayerNorm):
 class _CausalAttention(torch.nn.Module):
     """torch's fused attention. megatron-core's local one keeps every score for the backward pass."""
 
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, layer_number: int, architecture: Architecture, **_: Any
+    ) -> None:
         super().__init__()
         self.dropout = config.attention_dropout
+        self.scale = 1 / math.sqrt(config.kv_channels) if architecture.scale_attn_weights else 1.0
+        if architecture.scale_attn_by_inverse_layer_idx:
+            self.scale /= layer_number
 
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any
     ) -> torch.Tensor:
         # megatron-core's layout is [sequence, batch, head, width]; torch's is [batch, head, sequence, width].
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        dropout = self.dropout if self.training else 0.0
         with tensor_parallel.get_cuda_rng_tracker().fork():
             context = F.scaled_dot_product_attention(
-                query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
+                query, key, value, dropout_p=dropout, is_causal=True, scale=self.scale
             )
         return context.permute(2, 0, 1, 3).flatten(2)
 
@@ -51,15 +84,27 @@ def _gelu(hidden: torch.Tensor) -> torch.Tensor:
     return F.gelu(hidden, approximate="tanh")
 
 
-def build_model(shape: ModelConfig, vocab_size: int, dtype: torch.dtype, device: torch.device) -> GPTModel:
-    """This rank's part of the model, initialised and on the device."""
+def _activation(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    if name == "gelu_new":
+        return _gelu  # in one kernel, and without importing Transformers
+    from transformers.activations import get_activation
+
+    return get_activation(name).forward
+
+
+def build_model(
+    shape: ModelConfig, architecture: Architecture, dtype: torch.dtype, device: torch.device
+) -> GPTModel:
+    """This rank's part of the model, on the device. Its weights are drawn unless they are to be loaded."""
     config = TransformerConfig(
         num_layers=shape.num_layers,
         hidden_size=shape.hidden_size,
         num_attention_heads=shape.num_attention_heads,
         hidden_dropout=shape.hidden_dropout,
         attention_dropout=shape.attention_dropout,
-        activation_func=_gelu,
+        ffn_hidden_size=architecture.n_inner,
+        layernorm_epsilon=architecture.layer_norm_epsilon,
+        activation_func=_activation(architecture.activation_function),
         tensor_model_parallel_size=shape.tensor_model_parallel_size,
         pipeline_model_parallel_size=shape.pipeline_model_parallel_size,
         sequence_parallel=shape.sequence_parallel,
@@ -74,21 +119,22 @@ def build_model(shape: ModelConfig, vocab_size: int, dtype: torch.dtype, device:
     )
     layer = get_gpt_layer_local_spec()
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _LayerNorm
-    layer.submodules.self_attention.submodules.core_attention = _CausalAttention
+    attention = partial(_CausalAttention, architecture=architecture)
+    layer.submodules.self_attention.submodules.core_attention = attention
     # Both stages draw the tied embedding, so megatron-core need not copy it across, which it does on a GPU.
     groups = ProcessGroupCollection.use_mpu_process_groups()
     groups.embd = None
-    model = GPTModel(
+    layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_LayerNorm)
+    model = _PaddedGPT(
         config,
-        TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_LayerNorm),
-        vocab_size=vocab_size,
-        max_sequence_length=shape.seq_length,
+        architecture,
+        transformer_layer_spec=layers,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=True,
         pg_collection=groups,
     )
-    _initialise(model, shape)
+    if shape.init_from is None:
+        _initialise(model, shape)
     return model.to(device=device, dtype=dtype)
 
 
@@ -98,14 +144,14 @@ def _initialise(model: GPTModel, shape: ModelConfig) -> None:
 
     Neither the order of construction nor the parallel layout can then change a weight.
     """
-    for shard in model.sharded_state_dict().values():
-        if not isinstance(shard, ShardedTensor) or shard.data.dim() < 2:
+    for param, place in find_places(model).items():
+        if param.dim() < 2:
             continue
-        stacked = shard.prepend_axis_num  # Layers are stacked along leading axes of the global shape.
-        stream = f"{shape.seed} {shard.key} {[int(index) for index in shard.global_offset[:stacked]]}"
+        layer = [int(number) for number in re.findall(r"\.(\d+)\.", place.name)]
+        stream = " ".join([str(shape.seed), re.sub(r"\.\d+\.", ".", place.name), str(layer)])
         seed = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8])
-        whole = torch.randn(shard.global_shape[stacked:], generator=torch.Generator().manual_seed(seed))
+        whole = torch.randn(place.whole, generator=torch.Generator().manual_seed(seed))
         # As in GPT-2, the two projections of each layer that add to the residual stream start smaller.
-        residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        residual = place.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
         std = INIT_STD / math.sqrt(2 * shape.num_layers) if residual else INIT_STD
-        shard.data.copy_(whole[shard.global_slice()[stacked:]] * std)
+        param.copy_(place.part_of(whole) * std)

@@ -1,17 +1,18 @@
 """One run from start to finish: build its parts, say what they are, and train."""
 
+import math
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from nemo_optim.parallel.model import ModelParallelism
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.checkpoints.changes import saved_precision
 from nemo_optim.training.checkpoints.resume import Found, find_checkpoint, from_first_rank
@@ -20,6 +21,7 @@ from nemo_optim.training.config import Config, ModelConfig, ScalerConfig, max_se
 from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
+from nemo_optim.training.pretrained.source import find_architecture
 from nemo_optim.training.quiet import import_quietly, plain_warnings
 from nemo_optim.training.report import warn
 from nemo_optim.training.run_folder import RunFolder
@@ -53,6 +55,7 @@ def run_in_group(
     """Nothing in the run folder changes until every part has accepted its settings and its saved state."""
     from nemo_optim.training.checkpoints.state import restore
     from nemo_optim.training.drive import train
+    from nemo_optim.training.pretrained.start import start_from
 
     first = dist.get_rank() == 0
     path = from_first_rank(folder.path.absolute())
@@ -65,6 +68,8 @@ def run_in_group(
     with open_trainer(config, corpus, device, found and saved_precision(found.manifest)) as trainer:
         if found:
             restore(trainer, found.folder, found.manifest)
+        elif config.model.init_from is not None:
+            start_from(trainer, config.model.init_from)
         lines = list(_describe(trainer).items())  # Every rank takes part in counting the parameters.
         if first:
             earlier = folder.claim(config, resuming=found is not None)
@@ -88,7 +93,8 @@ def open_trainer(
     dtype = pick_dtype(precision or config.trainer.precision, device)
     scaler = _build_scaler(config.scaler, dtype, device)
     with model_parallel(config, device):
-        trainer = Trainer(config, corpus, build_model(config.model, corpus.vocab_size, dtype, device), scaler)
+        model = build_model(config.model, find_architecture(config.model, corpus.vocab_size), dtype, device)
+        trainer = Trainer(config, corpus, model, scaler)
         yield trainer
         trainer.finish()
 
@@ -136,12 +142,13 @@ def _describe(trainer: "Trainer") -> dict[str, str]:
         place = f"cpu, {threads} thread{'s' if threads > 1 else ''}{each}"
     clip = f"gradients clipped at {optimizer.max_norm:g}" if optimizer.max_norm else "no clipping"
     scale = "" if trainer.scaler is None else f", loss scale from {trainer.scaler.get_scale():g}"
+    origin = f"{shape.init_from}, " if shape.init_from else ""
     return {
         "optimizer": f"{trainer.config.optim['name']}, {clip}",
         "back end": f"{optimizer.backend} on {place}",
         "layout": _describe_layout(shape),
         "precision": _DTYPE_NAMES[dtype] + scale,
-        "model": f"{_count_parameters(params):,} parameters, {shape.num_layers} layers of width "
+        "model": f"{origin}{_count_parameters(trainer):,} parameters, {shape.num_layers} layers of width "
         f"{shape.hidden_size}, {shape.global_batch_size} x {shape.seq_length} tokens a step",
         "data": corpus.summary,
     }
@@ -160,10 +167,11 @@ def _describe_layout(shape: ModelConfig) -> str:
     return f"{ranks} ranks over {dist.get_backend()}: {sizes}, {batches}"
 
 
-def _count_parameters(params: list[torch.Tensor]) -> int:
-    """Of the whole model, each counted once."""
-    scope = ModelParallelism().replicated_scope(params)
-    own = sum(param.numel() for param, counted in zip(params, scope.counted, strict=True) if counted)
-    total = torch.tensor(own, device=params[0].device)
-    scope.all_reduce(total)
-    return int(total)
+def _count_parameters(trainer: "Trainer") -> int:
+    """Collective. Of the whole model, each counted once."""
+    from nemo_optim.training.checkpoints.places import find_places
+
+    own = {place.name: math.prod(place.whole) for place in find_places(trainer.model).values()}
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, own)
+    return sum(ChainMap(*parts).values())

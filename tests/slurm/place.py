@@ -12,7 +12,7 @@ from tests.training.small import small_config
 
 try:
     world, config = read_world(), small_config("model.global_batch_size=48", *sys.argv[1:])
-    devices = settle_layout(config, world, 256, micro_overridden=True)
+    devices = settle_layout(config, world, micro_overridden=True)
     check_gpus(devices, len(os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()))
 except ConfigError as error:
     fail(str(error))

@@ -58,7 +58,6 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         (f"{TENSOR}=2", [f"{TENSOR}=2", "use trainer.devices=2"]),
         (f"{TENSOR}=2 {PIPELINE}=2 model.num_layers=2 trainer.devices=6", ["use trainer.devices=8"]),
         (f"{TENSOR}=8 trainer.devices=8", [f"{TENSOR}=8", "model.num_attention_heads=8"]),
-        (f"{TENSOR}=3 model.num_attention_heads=6 model.hidden_size=36", ["vocabulary", "use 1 or 2"]),
         (f"{PIPELINE}=2 trainer.devices=2", [f"{PIPELINE}=2", "model.num_layers=2"]),
         ("model.sequence_parallel=true", ["model.sequence_parallel=false", f"{TENSOR}=1"]),
         (f"{TENSOR}=2 model.sequence_parallel=true model.seq_length=15", [TENSOR, "model.seq_length=16"]),
@@ -117,7 +116,7 @@ def test_the_command_line_counts_the_gpus(train):
 
 def test_a_presets_micro_batch_gives_way_to_the_ranks_with_a_warning(capsys):
     config = small_config("trainer.devices=2", "model.global_batch_size=12")
-    settle_layout(config, None, 256, micro_overridden=False)
+    settle_layout(config, None, micro_overridden=False)
     assert (config.model.micro_batch_size, config.model.global_batch_size) == (3, 12)
     assert "warning: using model.micro_batch_size=3 instead of 4" in capsys.readouterr().err
 
@@ -125,5 +124,5 @@ def test_a_presets_micro_batch_gives_way_to_the_ranks_with_a_warning(capsys):
 @pytest.mark.parametrize(("name", "warnings"), [("novograd", 1), ("adamw", 0)])
 def test_an_optimizer_that_needs_whole_tensors_warns_when_they_are_split(capsys, name, warnings):
     config = small_config("trainer.devices=2", f"{TENSOR}=2", f"optim={name}")
-    settle_layout(config, None, 256, micro_overridden=True)
+    settle_layout(config, None, micro_overridden=True)
     assert capsys.readouterr().err.count(f"depends on {TENSOR}") == warnings

@@ -10,18 +10,29 @@ from torch import Tensor
 
 from nemo_optim.storage.blocks import Block, boxes
 
+_BY_TOKEN = ("embedding.word_embeddings.weight", "output_layer.weight")
+
 
 class Place(NamedTuple):
     name: str
     shape: tuple[int, ...]
     whole: tuple[int, ...]
+    """Without the rows that pad the vocabulary, whose number depends on the layout."""
     corner: tuple[int, ...]
 
     def blocks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Block]:
         """For a run of elements of this rank's part, or of state that is shaped like it."""
         for within, box in boxes(self.shape, start, flat):
             corner = [outer + inner for outer, inner in zip(self.corner, within, strict=True)]
-            yield Block(f"{role}/{self.name}", self.whole, corner, box)
+            if (rows := self.whole[0] - corner[0]) > 0:
+                yield Block(f"{role}/{self.name}", self.whole, corner, box[:rows])
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's part of an unsplit tensor, padded with zeros."""
+        inside = whole[tuple(slice(at, at + size) for at, size in zip(self.corner, self.shape, strict=True))]
+        part = whole.new_zeros(self.shape)
+        part[: len(inside)] = inside
+        return part
 
 
 def find_places(model: GPTModel) -> dict[Tensor, Place]:
@@ -39,5 +50,7 @@ def find_places(model: GPTModel) -> dict[Tensor, Place]:
         whole, corner = (
             tuple(map(int, axes[stacked:])) for axes in (shard.global_shape, shard.global_offset)
         )
+        if name in _BY_TOKEN:
+            whole = (model.architecture.vocab_size, *whole[1:])
         places[param] = Place(name, tuple(param.shape), whole, corner)
     return places

@@ -19,8 +19,10 @@ from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
+from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints import randomness
 from nemo_optim.training.checkpoints.places import find_places
+from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.loop import Progress, Trainer
 from nemo_optim.training.report import warn
 
@@ -35,12 +37,14 @@ def describe(trainer: Trainer) -> dict[str, Any]:
         "dtype": str(weight.dtype).removeprefix("torch."),
         "ranks": dist.get_world_size(),
         "device": weight.device.type,
+        "architecture": asdict(trainer.model.architecture),
         "data": trainer.corpus.fingerprint if dist.get_rank() == 0 else None,
         "scaler": None if trainer.scaler is None else trainer.scaler.state_dict(),
         "config": asdict(trainer.config),
     }
 
 
+@torch.no_grad()
 def own_blocks(trainer: Trainer) -> Iterator[Block]:
     """What this rank saves, as views of the live state. Ranks that hold the same tensors share them out."""
     trainer.finish()
@@ -49,8 +53,11 @@ def own_blocks(trainer: Trainer) -> Iterator[Block]:
     replicas = parallel_state.get_data_parallel_group()
     for param in _share({p: p.numel() for p in places if p in unique}, replicas):
         yield from places[param].blocks("weight", param.detach().view(-1))
+        if not isinstance(optimizer, AdamBase) and param.dtype != torch.float32:
+            yield from places[param].blocks("master", optimizer._current_master(param).view(-1))
     if isinstance(optimizer, AdamBase):
-        pieces = [piece for piece in optimizer._pieces() if piece.param in unique]
+        everything = optimizer._pieces() or optimizer._blank_pieces(None)  # there is none before step 1
+        pieces = [piece for piece in everything if piece.param in unique]
         sizes = {index: len(piece.state["exp_avg"]) for index, piece in enumerate(pieces)}
         for piece in (pieces[index] for index in _share(sizes, optimizer._replicas())):
             place = places[piece.param]
@@ -59,19 +66,18 @@ def own_blocks(trainer: Trainer) -> Iterator[Block]:
             if piece.offset == 0 and not any(place.corner):
                 yield Block.entire(f"step/{place.name}", piece.step)
     elif replicas.rank() == 0:
-        file = io.BytesIO()
-        torch.save(optimizer.state_dict(), file)
-        yield Block.entire(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
+        yield _foreign_block(optimizer.state_dict())
     yield from randomness.blocks(trainer.device)
 
 
 @torch.no_grad()
 def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
     """Load a checked checkpoint into a new trainer. Its settings stay those of this run."""
+    _check_architecture(trainer, folder, manifest)
     metadata, places, optimizer = read_metadata(folder), find_places(trainer.model), trainer.optimizer
+    roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
     blocks = [block for p, place in places.items() for block in place.blocks("weight", p.detach().view(-1))]
     if isinstance(optimizer, AdamBase):
-        roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
         form = next((key for key in MASTER_KEYS if key in roles), None)
         pieces = optimizer._blank_pieces(form)
         if form and any(form not in piece.state for piece in pieces):
@@ -83,12 +89,24 @@ def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
                 blocks += place.blocks(role, piece.state[role], piece.offset)
     else:
         _restore_foreign(trainer, folder, metadata)
+        for param, place in places.items() if "master" in roles else ():  # format 1 has them in the above
+            blocks += place.blocks("master", optimizer._current_master(param).view(-1))
     read_blocks(folder, metadata, blocks)
     if trainer.scaler is not None:
         restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale
         _restore_scaler(trainer.scaler, {} if restarted else manifest["scaler"])
     trainer.continue_from(Progress(**manifest["progress"]))
     randomness.restore(trainer, folder, metadata, manifest)
+
+
+def _check_architecture(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
+    old, new = asdict(Architecture.from_manifest(manifest)), asdict(trainer.model.architecture)
+    if changes := [f"{key} was {old[key]} and is now {new[key]}" for key in old if old[key] != new[key]]:
+        raise ConfigError(
+            f"cannot resume from {folder}: the model's {'; '.join(changes)}. Use "
+            f"model.init_from={manifest['config']['model'].get('init_from') or 'null'} as it was, or start a "
+            "new run with another exp_manager.explicit_log_dir."
+        )
 
 
 def _share(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
@@ -105,6 +123,16 @@ def _share(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
 def _foreign_key() -> str:
     """Another library's state has no known shape, so it is kept for each part of the model as it is."""
     return f"optimizer/{parallel_state.get_model_parallel_group().rank()}"
+
+
+def _foreign_block(state_dict: dict[str, Any]) -> Block:
+    """Without the masters, which are saved by name so that an export can find them."""
+    state = {
+        key: {role: value for role, value in entry.items() if role not in MASTER_KEYS}
+        for key, entry in state_dict["state"].items()
+    }
+    torch.save(state_dict | {"state": state}, file := io.BytesIO())
+    return Block.entire(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
 
 
 def _restore_foreign(trainer: Trainer, folder: Path, metadata: Metadata) -> None:

@@ -1,0 +1,114 @@
+"""A checkpoint as a Transformers folder, made in one process."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from nemo_optim.kernels.bits import read_master
+from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.training.architecture import Architecture
+from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
+from nemo_optim.training.checkpoints.store import MANIFEST, Store, find_damage, read_manifest
+from nemo_optim.training.data.tokenizer import save_tokenizer
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.pretrained.names import to_transformers, transformers_name
+from nemo_optim.training.pretrained.source import SHAPE, quiet_transformers
+from nemo_optim.training.report import warn
+
+TOKENIZER = "tokenizer"
+
+
+def export(run: Path, out: Path) -> str:
+    """Write a run's newest whole checkpoint, or the one given. `out` appears complete or not at all."""
+    run, out = run.expanduser(), out.expanduser()
+    try:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise ConfigError(f"{out} already exists. Give a new or an empty folder.")
+        checkpoint = _choose(run)
+        manifest = read_manifest(checkpoint)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        target = out.resolve()
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            with quiet_transformers():
+                count = _write(checkpoint, manifest, draft := Path(scratch, "model"))
+            draft.replace(target)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot export {run}: {error.filename or out}: {error.strerror or error}."
+        ) from None
+    return f"exported step {manifest['progress']['step']}, {count:,} parameters in fp32: {out}"
+
+
+def _choose(run: Path) -> Path:
+    candidates = [run.resolve()] if (run / MANIFEST).exists() else Store(run).complete()
+    if not candidates:
+        raise ConfigError(f"{run} has no checkpoint. Give a run folder, or one of its checkpoints/step_N.")
+    damaged = []
+    for folder in candidates:
+        if (damage := find_damage(folder, 0, 1)) is None:
+            for note in damaged:
+                warn(f"{note}. Going back to {folder.name}.")
+            return folder
+        damaged.append(f"{folder} is damaged: {damage}")
+    raise ConfigError(f"{'; '.join(damaged)}.")
+
+
+def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
+    settings, architecture = manifest["config"]["model"], Architecture.from_manifest(manifest)
+    _write_tokenizer(checkpoint, manifest["config"]["data"].get("tokenizer", "bytes"), folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    config = GPT2Config(
+        **asdict(architecture),
+        **{theirs: settings[ours] for ours, theirs in SHAPE.items()},
+        resid_pdrop=settings["hidden_dropout"],
+        embd_pdrop=settings["hidden_dropout"],
+        attn_pdrop=settings["attention_dropout"],
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    weights = {
+        transformers_name(name): to_transformers(name, tensor, config.n_head)
+        for name, tensor in _read_masters(checkpoint, manifest)
+    }
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(config)
+    model.load_state_dict({"lm_head.weight": weights["transformer.wte.weight"]} | weights, assign=True)
+    model.tie_weights()
+    model.save_pretrained(folder)
+    return sum(tensor.numel() for tensor in weights.values())
+
+
+def _write_tokenizer(checkpoint: Path, name: str, folder: Path) -> None:
+    """The run's own copy comes first, as the original may have moved or changed."""
+    kept = checkpoint.parent.parent / TOKENIZER
+    if name != "bytes" and kept.is_dir():
+        shutil.copytree(kept, folder)
+    else:
+        save_tokenizer(name, folder)
+
+
+def _read_masters(checkpoint: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    metadata = read_metadata(checkpoint)
+    keys = metadata.state_dict_metadata
+    form = next((form for form in MASTER_KEYS if any(key.startswith(f"{form}/") for key in keys)), None)
+    if form is None and manifest["dtype"] != "float32" and manifest["progress"]["taken"]:
+        warn(f"{checkpoint} has no fp32 masters to export, so its {manifest['dtype']} weights are widened.")
+    for name in (key.removeprefix("weight/") for key in keys if key.startswith("weight/")):
+        weight = _read(checkpoint, metadata, f"weight/{name}")
+        stored = weight if form is None else _read(checkpoint, metadata, f"{form}/{name}")
+        yield name, read_master(weight, stored)
+
+
+def _read(checkpoint: Path, metadata: Metadata, key: str) -> Tensor:
+    entry: Any = metadata.state_dict_metadata[key]
+    tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+    read_blocks(checkpoint, metadata, [Block.entire(key, tensor)])
+    return tensor

@@ -1,0 +1,1 @@
+"""Models in from Transformers, and out to it."""

@@ -1,0 +1,29 @@
+"""Starting a run from pretrained weights."""
+
+import torch
+from torch import Tensor
+
+from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.training.checkpoints.places import find_places
+from nemo_optim.training.loop import Trainer
+from nemo_optim.training.pretrained.names import from_transformers, transformers_name
+from nemo_optim.training.pretrained.source import read_weights
+
+
+@torch.no_grad()
+def start_from(trainer: Trainer, name: str) -> None:
+    """Fill this rank's weights, and their masters too, so that a 16-bit run loses no bit of them."""
+    weights, places, optimizer = read_weights(name), find_places(trainer.model), trainer.optimizer
+    masters: dict[Tensor, list[tuple[int, Tensor]]] = {param: [] for param in places}
+    if isinstance(optimizer, AdamBase):
+        for piece in optimizer._blank_pieces("master"):
+            if "master" in piece.state:
+                masters[piece.param].append((piece.offset, piece.state["master"]))
+    else:
+        masters |= {param: [(0, optimizer._current_master(param).view(-1))] for param in places}
+    heads = trainer.config.model.num_attention_heads
+    for param, place in places.items():
+        part = place.part_of(from_transformers(place.name, weights[transformers_name(place.name)], heads))
+        param.copy_(part)
+        for offset, master in masters[param]:
+            master.copy_(part.view(-1)[offset : offset + len(master)])

@@ -7,11 +7,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INTEGRATIONS = ("accelerate", "hivemind", "lightning")  # tests/integrations runs these pages
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "optimizer.step(" in code or "scaler.step(" in code
+    if page.stem not in INTEGRATIONS and ("optimizer.step(" in code or "scaler.step(" in code)
 ]
 
 

@@ -5,24 +5,17 @@ import os
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from tests.support.needs import skip_without
 from tests.training.small import small_arguments, small_config
 
 
-class NeedsNemo(pytest.Module):
-    def collect(self):
-        pytest.skip("needs NeMo, megatron-core and Hydra")
-
-
 def pytest_pycollect_makemodule(module_path, parent):
-    if os.environ.get("CI") != "true" and not all(map(find_spec, ("nemo", "megatron", "hydra"))):
-        return NeedsNemo.from_parent(parent, path=module_path)
-    return None
+    return skip_without(("nemo", "megatron", "hydra"), module_path, parent)
 
 
 @dataclass

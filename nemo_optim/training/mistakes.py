@@ -1,6 +1,7 @@
 """Checking composed settings against the schema, and Hydra's errors as short messages."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, cast
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -15,9 +16,25 @@ def typed(settings: DictConfig) -> Config:
     """Check against the schema once more: `+key=value` and a user's own file get past Hydra's check."""
     try:
         plain = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
     except OmegaConfBaseException as error:
         raise ConfigError(explain(error)) from None
+    config.optim = _unquoted(config.optim)
+    return config
+
+
+def _unquoted(value: Any) -> Any:
+    """The schema does this for other blocks. Left as text, a quoted "false" would count as true."""
+    if isinstance(value, dict):
+        return {key: _unquoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    if not isinstance(value, str):
+        return value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def explain(error: BaseException) -> str:

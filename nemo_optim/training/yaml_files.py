@@ -38,6 +38,7 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], str]:
     except yaml.MarkedYAMLError as error:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         fix = " Indent with spaces, not tabs." if "'\\t'" in cause else ""
+        fix += " The file has non-breaking spaces. Use plain ones." if "\xa0" in text else ""
         raise ConfigError(f"{path}, line {error.problem_mark.line + 1}: {cause}.{fix}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} must hold lines of `key: value`, with a space after the colon.")

@@ -60,14 +60,19 @@ def test_a_file_lies_over_the_defaults_and_under_the_command_line(settings):
         (CLEAN.replace('"', "").replace("10", "010"), "my.yaml"),
         (CLEAN.replace("model: gpt2_small", "defaults:\n  - model: gpt2_small\n  - _self_"), "my.yaml"),
         (CLEAN.replace("  lr: 3e-4\n", "") + "optim.lr: 0.0003\n", "my.yaml"),
+        (CLEAN.replace("3e-4", "'3e-4'").replace("10", "'10'").replace("0.1", '"0.1"'), "my.yaml"),
         (CLEAN, "my.yml"),
         (CLEAN, "My Run (2).YAML"),
         (CLEAN, "lr=3e-4/config.yaml"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_variant_means_the_same(settings, content, name):
     assert settings(content, name=name) == settings(CLEAN)
+
+
+def test_a_quoted_false_is_false(settings):
+    assert settings("optim:\n  capturable: 'False'").optim["capturable"] is False
 
 
 def test_hydras_own_ways_in_get_the_same_care(settings):
@@ -85,6 +90,7 @@ def test_hydras_own_ways_in_get_the_same_care(settings):
         ("trainer.max_steps: 1\ntrainer:\n  max_steps: 2", ["my.yaml", "twice"]),
         ("trainer: {}\n---\noptim: {}", ["my.yaml, line 2", "single document"]),
         ("trainer.max_steps=1", ["my.yaml", "key: value"]),
+        ("trainer:\n  max_steps:\xa01\n  devices: 1", ["my.yaml, line 3", "non-breaking"]),
         ("# nothing\n", ["my.yaml is empty"]),
         ("trainer:\n  max_step: 1", ["trainer.max_step ", "trainer.max_steps?"]),
         ("trainer:\nmax_steps: 1", ["max_steps is not a setting", "trainer.max_steps?"]),
@@ -94,7 +100,7 @@ def test_hydras_own_ways_in_get_the_same_care(settings):
         ("model: huge", ["model=huge is not known"]),
         ("defaults: [base]", ["my.yaml", "base", "--config-name my"]),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_broken_file_gets_one_line(settings, capsys, content, expected):
     with pytest.raises(SystemExit):

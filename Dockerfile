@@ -13,7 +13,7 @@ RUN python -m pip list --format=freeze > base.txt \
        then grep -iE '^(torch|torchvision|triton|pytorch.triton|apex|transformer.engine|numpy)==' base.txt; \
        else cat constraints.txt; \
        fi > pins.txt \
-    && grep -o '^megatron-core==[0-9.]*' constraints.txt >> pins.txt \
+    && grep '^megatron-core==' constraints.txt >> pins.txt \
     && python -m pip install --no-cache-dir -c pins.txt . \
     && rm -rf base.txt build *.egg-info \
     && nemo-optim doctor --device cpu

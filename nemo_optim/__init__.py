@@ -8,12 +8,21 @@ if TYPE_CHECKING:
     from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
     from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
     from nemo_optim.registry import register
+    from nemo_optim.scaling.accumulating import AccumulatingGradScaler
     from nemo_optim.scaling.grad_scaler import GradScaler
 
-__all__ = ["DistributedFusedAdam", "GradScaler", "MegatronFusedAdam", "MixedPrecisionOptimizer", "register"]
+__all__ = [
+    "AccumulatingGradScaler",
+    "DistributedFusedAdam",
+    "GradScaler",
+    "MegatronFusedAdam",
+    "MixedPrecisionOptimizer",
+    "register",
+]
 
 # Names load on first use, so that the command line can answer before torch is imported.
 _HOMES = {
+    "AccumulatingGradScaler": "scaling.accumulating",
     "DistributedFusedAdam": "optimizers.distributed_adam",
     "GradScaler": "scaling.grad_scaler",
     "MegatronFusedAdam": "optimizers.fused_adam",

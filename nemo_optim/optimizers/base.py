@@ -208,6 +208,12 @@ class ClippingOptimizer(UnscalingOptimizer):
                 grad.copy_(grad.float().mul_(factor))
         return ~total.float().isfinite()
 
+    @torch.no_grad()
+    def _stored_norm(self) -> Tensor:
+        found, one = self._gradients(), torch.ones((), dtype=torch.float32, device=self._device)
+        with self._naming_errors(found.params, found.grads):
+            return self._kernels.measure(found.grads, [True] * len(found.grads), one).float().sqrt()
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)

@@ -15,12 +15,17 @@ class UnscalingOptimizer(Optimizer):
     """An optimizer whose step unscales, checks for overflow and skips, all by itself."""
 
     _step_supports_amp_scaling = True
+    last_step: Any
 
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
         raise NotImplementedError
 
     def _unscale(self, inv_scale: Tensor) -> Tensor:
         """Serve an explicit `GradScaler.unscale_`. Returns whether a gradient had overflowed."""
+        raise NotImplementedError
+
+    def _stored_norm(self) -> Tensor:
+        """The norm of the whole gradients, still scaled, that this rank holds."""
         raise NotImplementedError
 
 

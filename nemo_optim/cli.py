@@ -46,6 +46,19 @@ def _parser() -> argparse.ArgumentParser:
     prepare = add("prepare", None, "tokenise the data ahead of a job")
     prepare.add_argument("settings", nargs="*", metavar="key=value", help="the job's own settings")
 
+    report = add("report", _report, "draw runs into one picture, and sum each up")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of them")
+    report.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="a .png, .svg or .pdf (default: report.png, in the run's folder or, for several runs, here)",
+    )
+
+    inspect = add("inspect", _inspect, "print a checkpoint's step, layout, sizes and integrity")
+    inspect.add_argument("path", type=Path, metavar="CHECKPOINT", help="or a run folder, for its newest")
+
     export = add("export", _export, "write a checkpoint as a Transformers folder")
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
@@ -63,6 +76,21 @@ def _prepare(arguments: list[str]) -> int:
 
     prepare(arguments)
     return 0
+
+
+def _report(args: argparse.Namespace) -> int:
+    from nemo_optim.training.reports.summary import report
+
+    print(report(args.runs, args.output))
+    return 0
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    from nemo_optim.training.checkpoints.inspection import inspect
+
+    text, whole = inspect(args.path)
+    print(text)
+    return 0 if whole else 1
 
 
 def _export(args: argparse.Namespace) -> int:

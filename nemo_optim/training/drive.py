@@ -9,33 +9,48 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.training.checkpoints.saver import Saver
-from nemo_optim.training.checkpoints.store import Store
+from nemo_optim.training.checkpoints.store import Store, read_manifest
+from nemo_optim.training.console import table, tolerating_closed_output
 from nemo_optim.training.groups import barrier
-from nemo_optim.training.loop import Trainer
-from nemo_optim.training.report import Reporter, tolerating_closed_output
+from nemo_optim.training.loop import StuckError, Trainer
+from nemo_optim.training.metrics import note_resume
+from nemo_optim.training.report import Reporter
 from nemo_optim.training.stopping import StopRequest, handling_stop_signals
 
 
 def train(trainer: Trainer, folder: Path, request: StopRequest) -> int:
     """Train to the end or until asked to stop, and save. Returns any signal that asked, or 0."""
-    saver, start = Saver(Store(folder), trainer), time.perf_counter()
+    saver, start, stuck = Saver(Store(folder), trainer), time.perf_counter(), None
     with handling_stop_signals(request.on_signal):
         with ExitStack() as stack:
+            reporter = _open_reporter(trainer, folder) if dist.get_rank() == 0 else None
+            if reporter:
+                stack.push(lambda kind, *_: reporter.close(failed=bool(kind or stuck)))
             stack.callback(saver.join)  # whatever else goes wrong, a save under way is worth having
-            reporter = None
-            if dist.get_rank() == 0:
-                reporter = Reporter(
-                    folder, trainer.progress.step, trainer.config.trainer, bool(trainer.scaler)
-                )
-                stack.callback(reporter.close)
-            _step_until_done(trainer, saver, reporter, request)
-        saver.wait()
+            try:
+                _step_until_done(trainer, saver, reporter, request)
+                saver.wait()
+            except StuckError as error:
+                stuck = error
+            seconds = time.perf_counter() - start
+        lines = [table(summary)] if reporter and (summary := reporter.sum_up()) else []
         (number,) = _agree([request.signal], trainer)
         if reporter:
+            lines += [] if stuck else [_last_words(trainer, folder, number, seconds)]
             with tolerating_closed_output():
-                print(_last_words(trainer, folder, number, time.perf_counter() - start), flush=True)
+                print(*lines, sep="\n", flush=True)
         barrier(trainer.device)  # a launcher may end the other ranks once one has left
+    if stuck:
+        raise stuck
     return number
+
+
+def _open_reporter(trainer: Trainer, folder: Path) -> Reporter:
+    resumed_after = None
+    for checkpoint in Store(folder).complete()[:1]:  # any newer ones have been set aside
+        resumed_after = trainer.progress.step
+        note_resume(folder, resumed_after, read_manifest(checkpoint)["config"])
+    return Reporter(folder, trainer.config, resumed_after, trainer.scaler is not None)
 
 
 def _step_until_done(trainer: Trainer, saver: Saver, reporter: Reporter | None, request: StopRequest) -> None:

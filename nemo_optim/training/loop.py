@@ -1,5 +1,6 @@
 """The training loop: megatron-core's forward-backward schedule, the optimizer's step, and validation."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,12 +20,16 @@ from nemo_optim.training.config import Config
 from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import TrainingError
 from nemo_optim.training.gradients import complete_gradients, prepare_gradients
-from nemo_optim.training.groups import barrier
+from nemo_optim.training.metrics import Record
 from nemo_optim.training.optim import build_optimizer, build_schedule
-from nemo_optim.training.report import Record
+from nemo_optim.training.overflow import OverflowWatch
 
 # A run stops after this many skipped steps in a row that a lower loss scale cannot cure.
 MAX_FUTILE_SKIPS = 20
+
+
+class StuckError(TrainingError):
+    """The gradients do not become finite. Every rank raises this at the same step."""
 
 
 @dataclass
@@ -62,32 +67,33 @@ class Trainer:
                 self.schedule.step()  # type: ignore[union-attr]
 
     def steps(self) -> Iterator[Record]:
-        """Run to `trainer.max_steps`. Raises `TrainingError` if the gradients never become finite."""
-        trainer, progress = self.config.trainer, self.progress
-        for step in range(progress.step + 1, trainer.max_steps + 1):
-            record = self.step(step)
+        """Run to `trainer.max_steps`. If that is 0, the one record is of the model as it stands."""
+        trainer, progress, watch = self.config.trainer, self.progress, OverflowWatch(self)
+        for step in range(progress.step + 1, trainer.max_steps + 1) if trainer.max_steps else [0]:
+            record = self.step() if step else self._untrained()
             if self.corpus.validates and (
                 step % trainer.val_check_interval == 0 or step == trainer.max_steps
             ):
                 record.val_loss = self.validate()
             yield record
+            if record.skipped:
+                watch.after_skip(record)
             if self.is_stuck():
-                barrier(self.device)  # All ranks stop here. None may end the job before the record is kept.
-                raise TrainingError(self._why_stuck(record, progress.futile if progress.taken else step))
+                raise StuckError(self._why_stuck(record, progress.futile if progress.taken else step))
 
     def is_stuck(self) -> bool:
         patience = MAX_FUTILE_SKIPS + (0 if self.scaler is None else self.config.scaler.hysteresis - 1)
-        fruitless = self.progress.step == self.config.trainer.max_steps and not self.progress.taken
+        fruitless = 0 < self.progress.step == self.config.trainer.max_steps and not self.progress.taken
         return fruitless or self.progress.futile >= patience
 
-    def step(self, step: int) -> Record:
+    def step(self) -> Record:
         """One optimizer step on the next global batch. Steps count from 1."""
         start, shape = time.perf_counter(), self.config.model
         lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), self._loss_scale()
         self.model.train()
         self.optimizer.zero_grad()
-        source, progress = partial(self.corpus.train_samples, shape.seed), self.progress
-        loss = self._pass(source, progress.samples, forward_only=False)
+        progress = self.progress
+        loss = self._backward(progress.samples)
         complete_gradients(self._params, self.optimizer)
         if self.scaler is None:
             self.optimizer.step()
@@ -99,11 +105,18 @@ class Trainer:
         skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
         if self.schedule is not None and not skipped:
             self.schedule.step()
-        progress.step, progress.samples = step, progress.samples + shape.global_batch_size
+        progress.step, progress.samples = progress.step + 1, progress.samples + shape.global_batch_size
         progress.taken += not skipped
         progress.futile = progress.futile + 1 if skipped and self._loss_scale() >= loss_scale else 0
         speed = shape.global_batch_size * shape.seq_length / (time.perf_counter() - start)
-        return Record(step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed)
+        return Record(progress.step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed)
+
+    def repeat_backward(self) -> None:
+        """The last batch again, for hooks to see. It leaves no trace: with no dropout, it draws nothing."""
+        self.model.eval()
+        self.optimizer.zero_grad()
+        self._backward(self.progress.samples - self.config.model.global_batch_size)
+        self.optimizer.zero_grad()
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -118,6 +131,13 @@ class Trainer:
         """Wait for the collectives that the last step has left running."""
         if isinstance(self.optimizer, DistributedFusedAdam):
             self.optimizer.param_sync()
+
+    def _untrained(self) -> Record:
+        return Record(0, math.nan, math.nan, math.nan, self._loss_scale(), False, math.nan)
+
+    def _backward(self, position: int) -> torch.Tensor:
+        source = partial(self.corpus.train_samples, self.config.model.seed)
+        return self._pass(source, position, forward_only=False)
 
     def _pass(
         self, source: Callable[[Sequence[int]], Samples], position: int, *, forward_only: bool

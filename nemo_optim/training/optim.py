@@ -57,7 +57,7 @@ def build_schedule(
         raise ConfigError(f"optim.sched.name={name} {problem}. {suggest(name, per_step)}")
     _refuse_unknown("optim.sched", name, options, AVAILABLE_SCHEDULERS[name])
     try:
-        return get_scheduler(name, **{"max_steps": max_steps, **options})(optimizer)
+        return get_scheduler(name, **{"max_steps": max(max_steps, 1), **options})(optimizer)
     except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
         raise ConfigError(f"optim.sched: {name} refused its settings: {error}") from None
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nemo_optim.training.report import warn
+from nemo_optim.training.console import warn
 
 # The trainer uses neither apex's nor Transformer Engine's layers, nor CUDA graphs, and sends no telemetry.
 _NOISE = (
@@ -22,10 +22,14 @@ _NOISE = (
 _RENAMED = r"`torch.distributed.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
 
 
-def import_quietly() -> None:
-    """Import NeMo and megatron-core with telemetry off and without the notices above."""
+def turn_telemetry_off() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+def import_quietly() -> None:
+    """Import NeMo and megatron-core with telemetry off and without the notices above."""
+    turn_telemetry_off()
     warnings.filterwarnings("ignore", message=f"{_NOISE}|{_RENAMED}")
     # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
     if logging.lastResort is not None:

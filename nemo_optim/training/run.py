@@ -24,6 +24,7 @@ from nemo_optim.training.groups import barrier, model_parallel, pick_device, pic
 from nemo_optim.training.pretrained.source import find_architecture
 from nemo_optim.training.quiet import import_quietly, plain_warnings
 from nemo_optim.training.report import warn
+from nemo_optim.training.reports.wandb_log import check_wandb
 from nemo_optim.training.run_folder import RunFolder
 from nemo_optim.training.stopping import StopRequest
 from nemo_optim.training.world import World
@@ -44,6 +45,7 @@ def run(config: Config, corpus: Corpus, world: World) -> int:
     with closing(RunFolder(Path(config.exp_manager.explicit_log_dir or "").expanduser())) as folder:
         if world.rank == 0:
             folder.lock_if_present()
+            check_wandb(config.exp_manager)
         import_quietly()
         with plain_warnings(), process_group(config, world, device):
             return run_in_group(config, corpus, device, folder, request)
@@ -61,6 +63,7 @@ def run_in_group(
     path = from_first_rank(folder.path.absolute())
     store = Store(folder.path if first else path)
     found = find_checkpoint(store, config, corpus)
+    corpus = found.corpus if found else corpus
     if found and found.step >= config.trainer.max_steps:
         if first:
             _say_finished(found, folder.path)

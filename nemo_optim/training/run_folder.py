@@ -16,10 +16,12 @@ from omegaconf import OmegaConf
 
 from nemo_optim.storage.files import replace_text
 from nemo_optim.training.config import Config, ExpManagerConfig
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.report import METRICS, warn
+from nemo_optim.training.metrics import EVENTS, METRICS, PICTURE, RESUMES, WANDB_ID
 
 _KEY = "exp_manager.explicit_log_dir"
+_OF_AN_ATTEMPT = ("config.yaml", RESUMES, EVENTS, PICTURE, WANDB_ID, METRICS)
 
 
 def is_requeued() -> bool:
@@ -68,7 +70,7 @@ class RunFolder:
     def claim(self, config: Config, resuming: bool) -> Path | None:
         """Make the folder if need be, and write the resolved settings into it.
 
-        Metrics that no checkpoint goes with are moved, with their settings. Returns where to.
+        Metrics that no checkpoint goes with are moved, with their settings and reports. Returns where to.
         """
         earlier = None
         try:
@@ -81,7 +83,7 @@ class RunFolder:
                 names = (self.path / f"attempt_{number}" for number in itertools.count(1))
                 earlier = next(name for name in names if not name.exists())
                 earlier.mkdir()
-                for file in filter(Path.exists, (self.path / "config.yaml", self.path / METRICS)):
+                for file in filter(Path.exists, (self.path / name for name in _OF_AN_ATTEMPT)):
                     file.rename(earlier / file.name)
             replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
         except OSError as error:

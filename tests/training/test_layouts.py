@@ -200,7 +200,7 @@ def test_replicas_stay_equal_with_dropout_and_accumulation(ranks, layout, precis
 
 def whole_gradients(config):
     with opened(config) as trainer:
-        trainer.step(1)
+        trainer.step()
         named = trainer.model.named_parameters()
         return {name for name, p in named if p.grad is not None or hasattr(p, "main_grad")}
 
@@ -245,10 +245,10 @@ def overflow_on_each_rank_in_turn(config):
         params = (layer.mlp.linear_fc1.weight, layer.input_layernorm.weight)
         victims = [(rank, param) for rank in range(dist.get_world_size()) for param in params]
         records = []
-        for turn, (rank, param) in enumerate(victims):
-            records.append(trainer.step(2 * turn + 1))
+        for rank, param in victims:
+            records.append(trainer.step())
             hook = param.register_hook(lambda grad, r=rank: grad + math.inf if r == dist.get_rank() else grad)
-            records.append(trainer.step(2 * turn + 2))
+            records.append(trainer.step())
             hook.remove()
         trainer.validate()
         return [(record.skipped, record.loss_scale) for record in records], shards(trainer.model)

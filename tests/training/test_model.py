@@ -57,7 +57,7 @@ def test_16_bit_gradients_accumulate_in_fp32(open_small_trainer):
 
 def test_megatron_is_left_as_it_was_found(open_small_trainer):
     with open_small_trainer() as trainer:
-        trainer.step(1)
+        trainer.step()
     from megatron.core.pipeline_parallel import schedules
 
     assert schedules.torch is torch

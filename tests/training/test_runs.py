@@ -95,7 +95,8 @@ def test_stops_when_every_step_overflows_at_the_floor(train):
     assert all(run.column("skipped"))
     assert len(run.metrics) < 30
     assert run.column("loss_scale")[-1] == 1e9
-    assert run.err.count("warning:") == 1
+    assert run.err.count("warning:") == 2
+    assert run.err.count("steps keep being skipped") == 1
     assert "scaler.min_scale" in run.err.partition("error:")[2]
 
 

@@ -41,11 +41,11 @@ def run_job(config, signal_in_step=None):
 
     real_step = Trainer.step
 
-    def step(trainer, number):
-        if number == signal_in_step and dist.get_rank() == dist.get_world_size() - 1:
+    def step(trainer):
+        if trainer.progress.step + 1 == signal_in_step and dist.get_rank() == dist.get_world_size() - 1:
             middle = trainer.model.decoder.layers[0].mlp.linear_fc1.weight
             middle.register_hook(lambda _: os.kill(os.getpid(), signal.SIGUSR1))
-        return real_step(trainer, number)
+        return real_step(trainer)
 
     with (
         closing(RunFolder(Path(config.exp_manager.explicit_log_dir))) as folder,

@@ -1,0 +1,101 @@
+"""What a checkpoint holds, and whether it is whole. No tensor is loaded."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nemo_optim.storage.blocks import METADATA, read_metadata
+from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, find_damage, read_manifest
+from nemo_optim.training.console import table
+from nemo_optim.training.errors import ConfigError
+
+_Row = tuple[str, str]
+
+
+def inspect(path: Path) -> tuple[str, bool]:
+    """Describe a checkpoint, or a run's newest. Returns the text, and whether the checkpoint is whole."""
+    try:
+        folder, *older = _find(path.expanduser())
+        rows, damage = [("checkpoint", str(folder))], _damage(folder.resolve())
+        if damage is None:
+            rows += [*_from_manifest(read_manifest(folder)), *_from_tensors(folder)]
+        else:
+            with suppress(OSError, ValueError, KeyError, TypeError):  # the manifest may be what is damaged
+                rows += list(_from_manifest(read_manifest(folder)))
+        sizes = [file.stat().st_size for file in folder.iterdir() if file.is_file()]
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename or path}: {error.strerror}.") from None
+    rows.append(("on disk", f"{_size(sum(sizes))} in {len(sizes)} files"))
+    if older:
+        rows.append(("older", f"{', '.join(other.name for other in older)} (not checked)"))
+    rows.append(("integrity", f"DAMAGED: {damage}" if damage else "whole: every file matches its SHA-256"))
+    return table(rows), damage is None
+
+
+def _find(path: Path) -> list[Path]:
+    """The checkpoint, and then any older ones of its run."""
+    advice = "Give a run folder, or one of its checkpoints/step_N."
+    if not path.is_dir():
+        raise ConfigError(f"{path} {'is a file' if path.exists() else 'does not exist'}. {advice}")
+    if found := Store(path).complete() or (path.name == "checkpoints" and Store(path.parent).complete()):
+        return found
+    if re.match(r"step_\d", path.name) or any((path / name).exists() for name in (MANIFEST, METADATA, SUMS)):
+        return [path]
+    raise ConfigError(f"{path} has no checkpoint. {advice}")
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        return find_damage(folder, 0, 1)
+    except ValueError as error:
+        # Its last check is of the step in the folder's name, which a renamed copy does not have.
+        if isinstance(error, ConfigError) or re.fullmatch(r"step_\d+", folder.name):
+            raise
+        return None
+
+
+def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
+    progress, config, ranks = manifest["progress"], manifest["config"], manifest["ranks"]
+    model, step = config["model"], progress["step"]
+    yield "format", str(manifest["format_version"])
+    tokens = progress["samples"] * model["seq_length"]
+    skipped = step - progress["taken"]
+    yield (
+        "step",
+        f"{step:,} of {config['trainer']['max_steps']:,} ({skipped:,} skipped), after {tokens:,} tokens",
+    )
+    tensor, pipeline = model["tensor_model_parallel_size"], model["pipeline_model_parallel_size"]
+    sequence = " with sequence parallelism" if model["sequence_parallel"] else ""
+    sizes = f"tensor {tensor}{sequence} x pipeline {pipeline} x data {ranks // (tensor * pipeline)}"
+    yield "layout", f"{ranks} rank{'s' * (ranks > 1)} on {manifest['device']}: {sizes}"
+    origin = f"from {model['init_from']}, " if model.get("init_from") else ""
+    layers = model["num_layers"]
+    shape = f"{layers} layer{'s' * (layers > 1)} of width {model['hidden_size']}, {model['num_attention_heads']} heads"
+    yield "model", f"{origin}{shape}, sequences of {model['seq_length']}"
+    yield "optimizer", config["optim"]["name"]
+    scale = f", loss scale {manifest['scaler']['scale']:g}" if manifest["scaler"] else ""
+    yield "precision", manifest["dtype"] + scale
+
+
+def _from_tensors(folder: Path) -> Iterator[_Row]:
+    counts, sizes, dtypes = Counter[str](), Counter[str](), defaultdict(set)
+    entries: dict[str, Any] = read_metadata(folder).state_dict_metadata
+    for key, entry in entries.items():
+        role, dtype = key.partition("/")[0], entry.properties.dtype
+        counts[role] += entry.size.numel()
+        sizes[role] += entry.size.numel() * dtype.itemsize
+        dtypes[role].add(str(dtype).removeprefix("torch."))
+    yield "parameters", f"{counts['weight']:,}"
+    for index, role in enumerate(sorted(sizes, key=lambda role: (role != "weight", -sizes[role], role))):
+        yield (
+            "" if index else "tensors",
+            f"{role:<10} {_size(sizes[role]):>10}  {', '.join(sorted(dtypes[role]))}",
+        )
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

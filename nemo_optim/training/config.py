@@ -56,9 +56,11 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    path: str | None = None
+    path: Any = None  # A path, a list of them, or a blend. The data package checks it.
+    text_key: str | None = "text"
     tokenizer: str = "bytes"
     val_fraction: float = MISSING
+    cache_dir: str | None = None
 
 
 @dataclass
@@ -143,7 +145,8 @@ def settle_clip(config: Config, *, trainer_overridden: bool) -> None:
 
 
 def _check_trainer(trainer: TrainerConfig) -> None:
-    for key in ("max_steps", "log_every_n_steps", "val_check_interval"):
+    _require_at_least("trainer.max_steps", trainer.max_steps, 0)
+    for key in ("log_every_n_steps", "val_check_interval"):
         _require_at_least(f"trainer.{key}", getattr(trainer, key), 1)
     _require_at_least("trainer.limit_val_batches", trainer.limit_val_batches, 0, " (0 turns validation off)")
     _require_limit("trainer.gradient_clip_val", trainer.gradient_clip_val)

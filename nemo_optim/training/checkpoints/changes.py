@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_optim.registry import OPTIMIZERS
 from nemo_optim.training.config import PRECISIONS, Config
+from nemo_optim.training.data.released import is_raw
 from nemo_optim.training.errors import ConfigError
 
 _FIXED = (
@@ -26,6 +27,7 @@ def saved_precision(manifest: dict[str, Any]) -> str:
 def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint: dict[str, Any]) -> list[str]:
     """Raise `ConfigError` if this run cannot go on from a checkpoint. Else list the settings that changed."""
     old, new = (dict(_flatten(side)) for side in (manifest["config"], asdict(config)))
+    old = dict(_flatten(asdict(Config()))) | old  # a setting that is newer than the checkpoint
     ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()
     fixed = list(_FIXED)
     if not ours and old["optim.name"] != new["optim.name"]:
@@ -39,11 +41,11 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
     if PRECISIONS[config.trainer.precision] not in ("auto", precision := saved_precision(manifest)):
         problems.append(f"trainer.precision was {precision} and is now {config.trainer.precision}")
     if manifest["data"] != fingerprint:
-        before, now = (
-            f"{d['bytes']:,} bytes, sha256 {d['sha256'][:12]}" for d in (manifest["data"], fingerprint)
-        )
+        before, now = _describe(manifest["data"]), _describe(fingerprint)
         source = "the text at data.path" if config.data.path else "the text that comes with this Python"
         problems.append(f"{source} was {before} and is now {now}")
+        causes = [key for key in ("data.tokenizer", "data.text_key") if old[key] != new[key]]
+        problems += [f"{key} was {old[key]} and is now {new[key]}" for key in causes]
     if problems:
         raise ConfigError(
             f"cannot resume from {folder}: {'; '.join(problems)}. Change that back, or start a new run with "
@@ -53,6 +55,13 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
     keys = [key for key in new | old if old["optim.name"] == new["optim.name"] or (key in old and key in new)]
     keys = [key for key in keys if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
     return [f"{key} from {old.get(key)} to {new.get(key)}" for key in keys]
+
+
+def _describe(data: dict[str, Any]) -> str:
+    size = f"{data['bytes']:,} bytes" if is_raw(data) else f"{data['tokens']:,} tokens"
+    blend = f" blended as {data['shares']}" if len(data.get("shares", ())) > 1 else ""
+    vocabulary = "" if is_raw(data) else f", of a vocabulary of {data['vocab_size']:,}"
+    return f"{size}{blend}, sha256 {data['sha256'][:12]}{vocabulary}"
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,13 +9,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.blocks import METADATA
 from nemo_optim.storage.files import sync, write_synced
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.report import warn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+_METADATA = ".metadata"  # torch's, named here too as this module is read before torch is imported
 _PARTIAL, _PRUNED = ".partial", ".pruned"
 
 
@@ -81,7 +81,7 @@ def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
         _check_version(folder)
         lines = (folder / SUMS).read_text(errors="replace").splitlines()
         sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
-        present = {MANIFEST, METADATA, *(name for name in os.listdir(folder) if name.endswith(".distcp"))}
+        present = {MANIFEST, _METADATA, *(name for name in os.listdir(folder) if name.endswith(".distcp"))}
         if odd := sorted(present ^ sums.keys()):
             return f"{odd[0]} is missing from {SUMS}" if odd[0] in present else f"{odd[0]!r} is missing"
         wrong = [name for name in sorted(sums)[rank::ranks] if checksum(folder / name) != sums[name]]

@@ -8,6 +8,13 @@ from torch import Tensor
 
 class Deferred:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """In place: Lightning runs the optimizer's methods on a proxy, which would keep any new attribute."""
+        self.stepped = False
+        self.known_norm: tuple[int, Tensor] | None = None
+        """With the version of the gradients that it was measured on."""
         self.unscale: Tensor | None = None
         self.clipped: list[Tensor] | None = None
         """The parameters whose norm decides the clip, if not all."""

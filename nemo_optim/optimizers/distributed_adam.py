@@ -115,8 +115,7 @@ class DistributedFusedAdam(AdamBase):
         self._reducer = GradientReducer(self._layout, wire, average_grad_sync, overlap_grad_sync)
         self._sharded = ShardedState(self._reducer, self._kernels, moments, masters, offload)
         self._gatherer, self._overlap_param_sync = WeightGatherer(), overlap_param_sync
-        self._deferred, self._stepped = Deferred(), False
-        self._known_norm: tuple[int, Tensor] | None = None
+        self._deferred = Deferred()
         self._take_on(list(self._params()))
         self._built = True
 
@@ -155,7 +154,7 @@ class DistributedFusedAdam(AdamBase):
         super().zero_grad(set_to_none)
         self._reducer.clear()
         self._reducer.listen()
-        self._deferred, self._stepped = Deferred(), False
+        self._deferred.clear()
 
     def grad_sync(self) -> None:
         """Reduce whatever gradients are outstanding. The methods that need it call it."""
@@ -181,9 +180,10 @@ class DistributedFusedAdam(AdamBase):
         scale = LossScale(torch.ones((), dtype=torch.float32, device=self._device), None, False)
         if chosen is not None:
             return self._norm(scale, chosen)
-        if force or self._known_norm is None or self._known_norm[0] != self._reducer.version:
-            self._known_norm = self._reducer.version, self._norm(scale, None)
-        return self._known_norm[1].clone()
+        known = self._deferred.known_norm
+        if force or known is None or known[0] != self._reducer.version:
+            known = self._deferred.known_norm = self._reducer.version, self._norm(scale, None)
+        return known[1].clone()
 
     def clip_grad_norm(
         self, max_norm: float, parameters: Params | None = None, norm_type: float = 2.0
@@ -222,7 +222,7 @@ class DistributedFusedAdam(AdamBase):
             )
         self.param_sync()
         self.grad_sync()
-        if self._stepped:
+        if self._deferred.stepped:
             self._warn_once(
                 "This step's gradients include the last step's. Only the optimizer's zero_grad() clears "
                 "them; the model's does not."
@@ -236,7 +236,7 @@ class DistributedFusedAdam(AdamBase):
             self._sharded.update(weights, groups, self._hypers(), verdict)
             self._publish(norm, verdict.skipped, scale, grad_scaler)
             self._gather(weights, self._overlap_param_sync)
-        self._stepped = True
+        self._deferred.stepped = True
         return loss
 
     def state_dict(self, gather_on_root: bool | None = None) -> Any:

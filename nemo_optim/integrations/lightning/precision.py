@@ -1,0 +1,228 @@
+"""Lightning's precision plugin for optimizers that unscale, clip and skip by themselves."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from nemo_optim.integrations.lightning.steppers import Sharded, Stepper, WithMasters, bare, stepper_for
+from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.scaling.handshake import report_verdict
+
+_PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
+_ALIASES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
+_NEVER = sys.maxsize
+
+
+class FusedPrecision(Precision):
+    """Unscales once, clips once and skips a step that overflowed, with our optimizers and with torch's.
+
+    After each step the optimizer's `last_step` has the true `grad_norm`, and whether it was `skipped`.
+
+    Args:
+        precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true" or "32-true".
+        scaler: Ours or torch's. By default the two fp16 precisions get a `nemo_optim.GradScaler`, and the
+            others none.
+    """
+
+    def __init__(self, precision: str | int, scaler: torch.amp.GradScaler | None = None) -> None:
+        name: Any = _ALIASES.get(str(precision), precision)
+        if name not in _PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise TypeError(f"scaler must be a GradScaler, ours or torch's, not {scaler!r}")
+        self.precision, self.scaler = name, scaler
+        self._casts = HalfPrecision(name) if name in ("16-true", "bf16-true") else Precision()
+        self._trainer: Trainer | None = None
+        self._steppers: dict[Optimizer, Stepper] = {}
+        self._waiting: list[LRSchedulerConfig] = []
+        self._had_backward = self._warned = False
+
+    def connect(
+        self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[Module, list[Optimizer], list[Any]]:
+        self._trainer = next(m for m in model.modules() if isinstance(m, LightningModule)).trainer
+        if self.scaler is None and self.precision.startswith("16"):
+            self.scaler = GradScaler(self._device)
+        self._steppers = {opt: stepper for opt, stepper in self._steppers.items() if opt in optimizers}
+        self._had_backward = False
+        for optimizer in optimizers:
+            if isinstance(self._stepper(optimizer), Sharded) and isinstance(model, DistributedDataParallel):
+                raise ValueError(
+                    "DistributedFusedAdam reduces the gradients itself, and DDP would reduce them again. "
+                    "Pass Trainer(strategy=Zero2Strategy()), from nemo_optim.integrations.lightning"
+                )
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        self._release_schedulers()
+
+    def convert_module(self, module: Module) -> Module:
+        return self._casts.convert_module(module)
+
+    def convert_input(self, data: Any) -> Any:
+        return self._casts.convert_input(data)
+
+    def tensor_init_context(self) -> AbstractContextManager:
+        return self._casts.tensor_init_context()
+
+    def module_init_context(self) -> AbstractContextManager:
+        return self._casts.module_init_context()
+
+    def forward_context(self) -> AbstractContextManager:
+        if not self.precision.endswith("mixed"):
+            return self._casts.forward_context()
+        return torch.autocast(
+            self._device.type, torch.float16 if self.precision == "16-mixed" else torch.bfloat16
+        )
+
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        self._had_backward = True
+        return super().pre_backward(tensor if self.scaler is None else self.scaler.scale(tensor), module)
+
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: int | float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        """Have the optimizer's next step clip, when its gradients are complete."""
+        if clip_val > 0:
+            by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
+            self._stepper(optimizer).ask_for_clip(clip_val, by_value)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.clip_gradients(optimizer, clip_val, GradClipAlgorithmType.NORM)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.clip_gradients(optimizer, clip_val, GradClipAlgorithmType.VALUE)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        stepper, any_gradients = self._stepper(optimizer), False
+
+        def evaluate() -> tuple[Any, bool]:
+            nonlocal any_gradients
+            result = closure()
+            # A window's last batch may have returned None after others that did not.
+            any_gradients = self._had_backward or not model.automatic_optimization
+            stepper.scale = self._scale() if any_gradients else None
+            if stepper.scale is not None and _looks_at_gradients(model):
+                self._reveal(stepper)
+            self._after_closure(model, optimizer)
+            return result, any_gradients
+
+        self._release_schedulers()
+        result = stepper.step(evaluate, **kwargs)
+        self._had_backward = False
+        torch.clear_autocast_cache()  # in manual optimization, it would go on serving the old weights
+        skipped = optimizer.last_step.skipped
+        if any_gradients:
+            self._update_scale(stepper, skipped)
+        if model.automatic_optimization:
+            self._hold_schedulers(model.trainer, skipped)
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.scaler is None else self.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.scaler is not None:
+            self.scaler.load_state_dict(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for index, stepper in self._with_masters():
+            checkpoint["optimizer_states"][index] = stepper.ours.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if stock := checkpoint.get(MixedPrecision.__qualname__):
+            self.load_state_dict(stock)
+        if self._trainer is not None and self._trainer.state.fn == TrainerFn.FITTING:
+            states = checkpoint.get("optimizer_states", [])
+            for index, stepper in self._with_masters():
+                if index < len(states):
+                    stepper.load_after_lightning(states[index])
+
+    @property
+    def _device(self) -> torch.device:
+        if self._trainer is None:  # a forward pass before any run
+            return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return self._trainer.strategy.root_device
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        """Made on demand, as a callback may replace the optimizers."""
+        if (optimizer := bare(optimizer)) not in self._steppers:
+            self._steppers[optimizer] = stepper_for(optimizer)
+            if not hasattr(optimizer, "last_step"):
+                self._steppers[optimizer].publish_nothing(skipped=False)
+        return self._steppers[optimizer]
+
+    def _all_steppers(self) -> list[Stepper]:
+        return [] if self._trainer is None else list(map(self._stepper, self._trainer.optimizers))
+
+    def _with_masters(self) -> list[tuple[int, WithMasters]]:
+        return [(index, s) for index, s in enumerate(self._all_steppers()) if isinstance(s, WithMasters)]
+
+    def _scale(self) -> Tensor | None:
+        if self.scaler is None or not self.scaler.is_enabled():
+            return None
+        return self.scaler.scale(torch.ones((), dtype=torch.float32, device=self._device))
+
+    def _reveal(self, stepper: Stepper) -> None:
+        stepper.unscale()
+        if stepper.scale is not None and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "In on_before_optimizer_step and configure_gradient_clipping, fp16 gradients are still "
+                "multiplied by trainer.scaler.get_scale(), as unscaling would lose their small values. "
+                "self.clip_gradients and the optimizer's last_step.grad_norm allow for that.",
+                stacklevel=1,
+            )
+
+    def _update_scale(self, stepper: Stepper, skipped: Tensor) -> None:
+        if self.scaler is None or (before := self._scale()) is None:
+            return
+        report_verdict(stepper.optimizer, self.scaler, skipped)
+        self.scaler.update()
+        # Other optimizers may hold gradients from before, which their steps will divide by the new scale.
+        if others := [other for other in self._all_steppers() if other is not stepper]:
+            change = self.scaler.scale(torch.ones_like(before)) / before
+            if change != 1:
+                for other in others:
+                    other.multiply(change)
+
+    def _hold_schedulers(self, trainer: Trainer, skipped: Tensor) -> None:
+        """Lightning has no switch for this, but passes over a scheduler whose turn never comes."""
+        due = [c for c in trainer.lr_scheduler_configs if c.interval == "step" and c.frequency == 1]
+        if due and skipped:
+            self._waiting = due
+            for config in due:
+                config.frequency = _NEVER
+
+    def _release_schedulers(self) -> None:
+        while self._waiting:
+            self._waiting.pop().frequency = 1
+
+
+def _looks_at_gradients(model: LightningModule) -> bool:
+    """If nobody does, the fused step unscales them at no cost."""
+    hook, callbacks = "on_before_optimizer_step", model.trainer.callbacks  # type: ignore[attr-defined]
+    return (
+        is_overridden(hook, model, LightningModule)
+        or is_overridden("configure_gradient_clipping", model, LightningModule)
+        or any(is_overridden(hook, callback, Callback) for callback in callbacks)
+    )

@@ -1,0 +1,199 @@
+"""Lightning's strategy for an optimizer that reduces and shards by itself."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from fsspec.utils import get_protocol
+from lightning.pytorch import Trainer
+from lightning.pytorch.overrides.distributed import _sync_module_states
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import Optimizer
+
+from nemo_optim.integrations.lightning import folders, shards
+from nemo_optim.integrations.lightning.precision import FusedPrecision
+from nemo_optim.integrations.lightning.steppers import bare, find_ours, parameters
+from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
+from nemo_optim.parallel.gradients import reduce_data_parallel_grads
+from nemo_optim.parallel.model import ModelParallelism, group_size
+
+_BROADCAST_BYTES = 250 * 2**20
+_ONE_FILE = "Pass Zero2Strategy(sharded_checkpoints=False) to save single files"
+
+
+class Zero2Strategy(DDPStrategy):
+    """Data parallelism with no DDP wrapper, for `DistributedFusedAdam`. It always uses `FusedPrecision`.
+
+    Args:
+        sharded_checkpoints: Save a checkpoint as a folder, in which each rank writes its own slices. If
+            false, the first rank gathers the state and saves one ordinary file. Both kinds load either way.
+        broadcast_buffers: As in DDP, give every rank the first rank's buffers after each step.
+        **kwargs: Those of `DDPStrategy` that are not about DDP itself, such as `timeout` and `start_method`.
+    """
+
+    def __init__(
+        self, *, sharded_checkpoints: bool = True, broadcast_buffers: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        own = [name for name in kwargs if name.startswith(("ddp_comm", "model_averaging"))]
+        if unknown := [*self._ddp_kwargs, *own]:
+            raise TypeError(
+                f"Zero2Strategy takes no {unknown[0]}, because it does not wrap the model in DDP. Unused "
+                "parameters need no option, and the reduction is tuned on DistributedFusedAdam"
+            )
+        self._sharded_checkpoints, self._broadcast_buffers = sharded_checkpoints, broadcast_buffers
+        self._buffers_differ = False
+        self._blocks: Path | None = None
+
+    @property
+    def precision_plugin(self) -> Precision:
+        return self._precision_plugin or Precision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        """Lightning's own would clip, and check for overflow, a `.grad` that is not there."""
+        if plugin is not None and type(plugin) in (Precision, HalfPrecision, MixedPrecision):
+            plugin = FusedPrecision(plugin.precision, getattr(plugin, "scaler", None))
+        if plugin is not None and not isinstance(plugin, FusedPrecision):
+            raise ValueError(
+                f"Zero2Strategy cannot work with {type(plugin).__name__}. Use FusedPrecision, or one of its "
+                "precisions as Trainer(precision=...)"
+            )
+        self._precision_plugin = plugin
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        _sync_module_states(self.model)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        ours = [found for found in map(find_ours, self.optimizers) if found is not None]
+        models = [ModelParallelism(), *(optimizer._parallelism for optimizer in ours)]
+        if any(group_size(model.group()) > 1 for model in models):
+            raise ValueError("Zero2Strategy gives every rank the same model, so it cannot be model-parallel")
+        for optimizer in self._sharded_optimizers():
+            if group_size(optimizer._data.everyone) != self.world_size:
+                raise ValueError(
+                    f"The optimizer reduces over {group_size(optimizer._data.everyone)} of the "
+                    f"{self.world_size} ranks. Build it in configure_optimizers, with no process_group"
+                )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._share_buffers()
+        return super().training_step(*args, **kwargs)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        def then_reduce() -> Any:
+            result = closure()
+            reduce_data_parallel_grads(parameters(optimizer))
+            return result
+
+        reduces = isinstance(find_ours(optimizer), DistributedFusedAdam)
+        result = super().optimizer_step(optimizer, closure if reduces else then_reduce, model, **kwargs)
+        self._buffers_differ = True
+        return result
+
+    def on_validation_start(self) -> None:
+        self._buffers_differ = True  # it may come in the middle of a window
+        self._share_buffers()
+
+    def on_train_end(self) -> None:
+        self._share_buffers()
+        for optimizer in self._sharded_optimizers():
+            optimizer.param_sync()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if not isinstance(optimizer := bare(optimizer), DistributedFusedAdam):
+            return super().optimizer_state(optimizer)
+        if self._sharded_checkpoints:
+            return shards.outline(optimizer, self.optimizers.index(optimizer))
+        return optimizer.state_dict(gather_on_root=True) or {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        # The first rank's is the one that is saved, and a hook may have edited only that.
+        numbers = self.broadcast(
+            [state[shards.SHARDED]["optimizer"] for state in shards.outlines(checkpoint)]
+        )
+        if not numbers:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        if get_protocol(str(filepath)) != "file":
+            raise ValueError(f"A sharded checkpoint needs a local path, not {filepath}. {_ONE_FILE}")
+        if storage_options is not None or type(self.checkpoint_io) is not TorchCheckpointIO:
+            raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
+        optimizers: list[Any] = self.optimizers
+        blocks = [block for number in numbers for block in shards.own_blocks(optimizers[number], number)]
+        path = _local(filepath)
+        folders.save(_nemo_name(path) if self._nemo_keeps(path) else path, checkpoint, blocks)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if (folder := _find_folder(checkpoint_path)) is not None:
+            checkpoint_path = folders.main_file(folder)
+        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        self._blocks = folders.find_blocks(checkpoint, _local(checkpoint_path))
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint["optimizer_states"]
+        if len(states) != len(self.optimizers):
+            raise ValueError(
+                f"The checkpoint has {len(states)} optimizers, and the model has {len(self.optimizers)}"
+            )
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            if shards.SHARDED in state:
+                assert self._blocks is not None
+                folders.check_blocks(self._blocks)
+                shards.load(optimizer, state, self._blocks)
+            else:
+                optimizer.load_state_dict(state)
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if not self.is_global_zero:
+            return
+        if (folder := _find_folder(filepath)) is not None and (folder / folders.MAIN).is_file():
+            folders.remove(folder)
+        else:
+            super().remove_checkpoint(filepath)
+
+    def _sharded_optimizers(self) -> list[DistributedFusedAdam]:
+        return [ours for ours in map(find_ours, self.optimizers) if isinstance(ours, DistributedFusedAdam)]
+
+    def _share_buffers(self) -> None:
+        if self._buffers_differ and self._broadcast_buffers and self.world_size > 1:
+            assert self.model is not None
+            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
+            if buffers := [buffer for name, buffer in self.model.named_buffers() if name not in ignored]:
+                dist._broadcast_coalesced(dist.group.WORLD, buffers, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
+        self._buffers_differ = False
+
+    def _nemo_keeps(self, path: Path) -> bool:
+        """Whether this path is one of those that `exp_manager`'s callback ranks, prunes and resumes."""
+        assert self.lightning_module is not None
+        return any(
+            hasattr(callback, "UNFINISHED_CHECKPOINT_SUFFIX")
+            and Path(getattr(callback, "dirpath", None) or ".").resolve() == path.parent.resolve()
+            for callback in self.lightning_module.trainer.checkpoint_callbacks
+        )
+
+
+def _local(path: str | Path) -> Path:
+    return Path(str(path).removeprefix("file://")).expanduser().absolute()
+
+
+def _nemo_name(path: Path) -> Path:
+    """NeMo looks for a folder under the checkpoint's name without its suffix."""
+    return path.with_name(path.name.removesuffix(".ckpt"))
+
+
+def _find_folder(filepath: str | Path) -> Path | None:
+    if get_protocol(str(filepath)) != "file":
+        return None
+    if (path := _local(filepath)).is_dir():
+        return path
+    return _nemo_name(path) if not path.exists() and (_nemo_name(path) / folders.MAIN).is_file() else None

@@ -1,6 +1,5 @@
 """A checkpoint as a Transformers folder, made in one process."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,16 +13,14 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS
-from nemo_optim.training.architecture import Architecture
 from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
+from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints.store import MANIFEST, Store, find_damage, read_manifest
-from nemo_optim.training.data.tokenizer import save_tokenizer
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.pretrained.kept_tokenizer import write_tokenizer
 from nemo_optim.training.pretrained.names import to_transformers, transformers_name
 from nemo_optim.training.pretrained.source import SHAPE, quiet_transformers
-from nemo_optim.training.report import warn
-
-TOKENIZER = "tokenizer"
 
 
 def export(run: Path, out: Path) -> str:
@@ -63,7 +60,7 @@ def _choose(run: Path) -> Path:
 
 def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     settings, architecture = manifest["config"]["model"], Architecture.from_manifest(manifest)
-    _write_tokenizer(checkpoint, manifest["config"]["data"].get("tokenizer", "bytes"), folder)
+    write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint.parents[1], folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     config = GPT2Config(
         **asdict(architecture),
@@ -84,15 +81,6 @@ def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     model.tie_weights()
     model.save_pretrained(folder)
     return sum(tensor.numel() for tensor in weights.values())
-
-
-def _write_tokenizer(checkpoint: Path, name: str, folder: Path) -> None:
-    """The run's own copy comes first, as the original may have moved or changed."""
-    kept = checkpoint.parent.parent / TOKENIZER
-    if name != "bytes" and kept.is_dir():
-        shutil.copytree(kept, folder)
-    else:
-        save_tokenizer(name, folder)
 
 
 def _read_masters(checkpoint: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -1,8 +1,8 @@
 """How a job's ranks divide the model and the batch, and the layouts that cannot work. Needs no torch."""
 
 from nemo_optim.training.config import Config, ModelConfig, TrainerConfig
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.report import warn
 from nemo_optim.training.slurm import Step, candidate_ports, first_node_address, has_gpu_for_each
 from nemo_optim.training.world import World, srun_step
 

@@ -22,12 +22,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
 from nemo_optim.training.config import Config, check, settle_clip
+from nemo_optim.training.console import discard_output, fail
 from nemo_optim.training.errors import ConfigError, TrainingError
 from nemo_optim.training.layout import check_gpus, settle_layout
 from nemo_optim.training.mistakes import explain, typed
 from nemo_optim.training.own_file import take_own_file
 from nemo_optim.training.pretrained.source import settle_pretrained
-from nemo_optim.training.report import discard_output, fail
 from nemo_optim.training.run_folder import check_folder, default_folder, digest, is_requeued
 from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
@@ -121,9 +121,9 @@ def _train(config: Config, chosen: set[str]) -> None:
         elif not config.exp_manager.explicit_log_dir:
             config.exp_manager.explicit_log_dir = default_folder(config.exp_manager.resume_if_exists)
         check_folder(config.exp_manager)
-    corpus = data.load_corpus(config)
     micro_overridden = "model.micro_batch_size" in chosen
     devices = settle_layout(config, world, micro_overridden=micro_overridden)
+    data.prepare(config)  # before the ranks meet, so that none times out while another tokenises
 
     from nemo_optim.training.groups import count_gpus
     from nemo_optim.training.launch import launch
@@ -136,6 +136,6 @@ def _train(config: Config, chosen: set[str]) -> None:
     elif devices > 1:
         stopped_by = launch(config, devices)
     else:
-        stopped_by = run(config, corpus, World())
+        stopped_by = run(config, data.load_corpus(config), World())
     if stopped_by:
         sys.exit(128 + stopped_by)

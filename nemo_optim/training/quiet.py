@@ -14,7 +14,8 @@ from nemo_optim.training.console import warn
 _NOISE = (
     r"Transformer Engine and Apex are not installed"
     r"|Apex is not installed"
-    r"|full scope is deprecated. Use empty cuda_graph_scope"
+    r"|full scope is deprecated. Use empty cuda_graph_"
+    r"|GPTModel IS DEPRECATED"
     r"|OneLogger: Setting error_handling_strategy"
     r"|No exporters were provided"
 )

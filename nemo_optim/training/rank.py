@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from nemo_optim.training.config import Config
+from nemo_optim.training.console import fail
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError, TrainingError
-from nemo_optim.training.report import fail
 from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say
 

@@ -18,12 +18,13 @@ from nemo_optim.training.checkpoints.changes import saved_precision
 from nemo_optim.training.checkpoints.resume import Found, find_checkpoint, from_first_rank
 from nemo_optim.training.checkpoints.store import Store
 from nemo_optim.training.config import Config, ModelConfig, ScalerConfig, max_seconds
+from nemo_optim.training.console import warn
 from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
+from nemo_optim.training.pretrained.kept_tokenizer import keep_tokenizer
 from nemo_optim.training.pretrained.source import find_architecture
 from nemo_optim.training.quiet import import_quietly, plain_warnings
-from nemo_optim.training.report import warn
 from nemo_optim.training.reports.wandb_log import check_wandb
 from nemo_optim.training.run_folder import RunFolder
 from nemo_optim.training.stopping import StopRequest
@@ -76,6 +77,7 @@ def run_in_group(
         lines = list(_describe(trainer).items())  # Every rank takes part in counting the parameters.
         if first:
             earlier = folder.claim(config, resuming=found is not None)
+            keep_tokenizer(config.data.tokenizer, folder.path, resuming=found is not None)
             store.clear_leftovers()
             lines += [("run folder", str(folder.path)), *_describe_resume(found, earlier)]
             for damaged in found.damaged if found else []:

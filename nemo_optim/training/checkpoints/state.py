@@ -22,9 +22,9 @@ from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints import randomness
 from nemo_optim.training.checkpoints.places import find_places
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.loop import Progress, Trainer
-from nemo_optim.training.report import warn
 
 _T = TypeVar("_T")
 

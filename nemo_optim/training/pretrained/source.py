@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.config import Config, ModelConfig
+from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.report import warn
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,0 +1,27 @@
+"""The run folder's copy of its tokenizer. The original may have moved or changed by the time of an export."""
+
+import shutil
+from itertools import count
+from pathlib import Path
+
+from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
+from nemo_optim.training.errors import ConfigError
+
+
+def keep_tokenizer(name: str, run: Path, resuming: bool) -> None:
+    kept, draft = run / "tokenizer", run / ".tokenizer.new"
+    if name == BYTES or (resuming and kept.is_dir()) or Path(name).expanduser().resolve() == kept.resolve():
+        return
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        save_tokenizer(name, draft)
+        if kept.is_dir():
+            kept.rename(next(path for n in count(1) if not (path := run / f"tokenizer.old{n}").exists()))
+        draft.rename(kept)
+    except OSError as error:
+        raise ConfigError(f"cannot write {kept}: {error.strerror}.") from None
+
+
+def write_tokenizer(name: str, run: Path, folder: Path) -> None:
+    """The run's copy if it has one."""
+    save_tokenizer(str(run / "tokenizer") if name != BYTES and (run / "tokenizer").is_dir() else name, folder)

@@ -19,6 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ConfigError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as after `| head`
+        from nemo_optim.training.console import discard_output
+
+        discard_output()
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -81,7 +86,7 @@ def _prepare(arguments: list[str]) -> int:
 def _report(args: argparse.Namespace) -> int:
     from nemo_optim.training.reports.summary import report
 
-    print(report(args.runs, args.output))
+    print(report(args.runs, args.output), flush=True)
     return 0
 
 
@@ -89,7 +94,7 @@ def _inspect(args: argparse.Namespace) -> int:
     from nemo_optim.training.checkpoints.inspection import inspect
 
     text, whole = inspect(args.path)
-    print(text)
+    print(text, flush=True)
     return 0 if whole else 1
 
 

@@ -73,8 +73,11 @@ def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
     yield "layout", f"{ranks} rank{'s' * (ranks > 1)} on {manifest['device']}: {sizes}"
     origin = f"from {model['init_from']}, " if model.get("init_from") else ""
     layers = model["num_layers"]
-    shape = f"{layers} layer{'s' * (layers > 1)} of width {model['hidden_size']}, {model['num_attention_heads']} heads"
-    yield "model", f"{origin}{shape}, sequences of {model['seq_length']}"
+    shape = f"{layers} layer{'s' * (layers > 1)} of width {model['hidden_size']}"
+    yield (
+        "model",
+        f"{origin}{shape}, {model['num_attention_heads']} heads, sequences of {model['seq_length']}",
+    )
     yield "optimizer", config["optim"]["name"]
     scale = f", loss scale {manifest['scaler']['scale']:g}" if manifest["scaler"] else ""
     yield "precision", manifest["dtype"] + scale

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from nemo_optim.training.metrics import METRICS, RESUMES
 
 Column = NDArray[np.float64]
 _FIELDS = ("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "val_loss")
+_MOST_DIFFERENCES = 3
 
 
 @dataclass
@@ -36,6 +37,8 @@ class History:
     validated: NDArray[np.bool_]
     limits: list[tuple[float, float]]
     """For each attempt, its last step and its clip limit: 0 for none, and NaN if that is not known."""
+    config: Any
+    """The latest attempt's settings, or None."""
 
     @property
     def resumes(self) -> list[float]:
@@ -84,9 +87,27 @@ def read_history(folder: Path, name: str) -> History:
     columns["skipped"] = columns["skipped"] > 0
     resumes = _read_rows(folder / RESUMES) if (folder / RESUMES).exists() else []
     limits = [(row["step"], _limit(row.get("config"))) for row in resumes]
-    limits.append((np.inf, _limit(_latest_config(folder))))
+    limits.append((np.inf, _limit(config := _latest_config(folder))))
     validated = np.array(["val_loss" in row for row in rows], bool)
-    return History(name, **columns, validated=validated, limits=limits)
+    return History(name, **columns, validated=validated, limits=limits, config=config)
+
+
+def add_differences(runs: list[History]) -> None:
+    """A sweep's folders are named by digests, so add to each name the few settings that set its run apart."""
+    settings = [dict(_flatten(run.config)) for run in runs]
+    shared = [key for key in settings[0] if all(key in other for other in settings)]
+    keys = [key for key in shared if any(other[key] != settings[0][key] for other in settings)]
+    keys = [key for key in keys if not key.startswith("exp_manager.") and key != "trainer.gradient_clip_val"]
+    if 0 < len(keys) <= _MOST_DIFFERENCES:
+        for run, own in zip(runs, settings, strict=True):
+            run.name += f" ({', '.join(f'{key}={own[key]}' for key in keys)})"
+
+
+def _flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items() if isinstance(config, dict) else ():
+        yield from (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        )
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:

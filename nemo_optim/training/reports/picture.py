@@ -25,7 +25,7 @@ _POINTS = 500
 _WIDTH, _HEIGHT, _LEGEND_ROW = 12.0, 6.4, 0.22
 # Each panel's title, its note, and its left, bottom, width and height in inches.
 _PANELS = {
-    "loss": ("Loss", "dots: validation", (0.7, 3.15, 5.1, 2.9)),
+    "loss": ("Loss", "dots: validation   crosses: not finite", (0.7, 3.15, 5.1, 2.9)),
     "grad_norm": ("Gradient norm", "dashed: clip limit", (6.65, 3.15, 5.1, 2.9)),
     "loss_scale": ("Loss scale", "crosses: skipped steps", (0.7, 0.5, 3.1, 1.95)),
     "lr": ("Learning rate", "", (4.68, 0.5, 3.1, 1.95)),
@@ -50,6 +50,8 @@ _STYLE: Any = {
     "ytick.left": False,
     "lines.linewidth": 1.2,
 }
+_FLAT = 30
+"""Past this ratio of sizes, a linear axis would flatten the smaller."""
 _GREY = "0.4"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
@@ -84,6 +86,9 @@ def compose(runs: list[History]) -> Figure:
     panels = {key: _panel(figure, key, last) for key in _PANELS}
     for run, colour in zip(runs, colours, strict=True):
         _plot_run(panels, run, colour, alone=len(runs) == 1)
+    peaks = [peak for run in runs if (peak := np.fmax.reduce(run.lr, initial=0)) > 0]
+    if peaks and max(peaks) > _FLAT * min(peaks):
+        _logarithmic(panels.pop("lr"), 10, min(peaks) / _FLAT, max(peaks))
     for key, axes in panels.items():
         _scale(axes, key)
     handles = [Line2D([], [], color=colour, linewidth=3) for colour in colours]
@@ -131,9 +136,12 @@ def _plot_run(panels: dict[str, Axes], run: History, colour: Any, alone: bool) -
     shown = _thinned(run.step, np.isfinite(run.val_loss), 60)
     dots = {"color": colour, "markeredgecolor": "white", "zorder": 3, "label": "validation"}
     panels["loss"].plot(run.step[shown], run.val_loss[shown], "o", markersize=6.5, **dots)
+    crosses = {"color": "crimson" if alone else colour, "zorder": 3, "markersize": 5}
     shown = _thinned(run.step, run.skipped, _POINTS)
-    crosses = {"color": "crimson" if alone else colour, "zorder": 3, "label": "skipped"}
-    panels["loss_scale"].plot(run.step[shown], run.loss_scale[shown], "x", markersize=5, **crosses)
+    panels["loss_scale"].plot(run.step[shown], run.loss_scale[shown], "x", label="skipped", **crosses)
+    if len(shown := _thinned(run.step, trained & np.isnan(run.loss), _POINTS)):
+        top = {"transform": panels["loss"].get_xaxis_transform(), "label": "not finite"}
+        panels["loss"].plot(run.step[shown], np.full(len(shown), 0.98), "x", **top, **crosses)
     if trained.any():
         dashes = {"color": "0.15" if alone else colour, "zorder": 3, "label": "limit"}
         panels["grad_norm"].plot(*_limit_line(run), "--", linewidth=1, **dashes)
@@ -175,14 +183,13 @@ def _limit_line(run: History) -> tuple[list[float], list[float]]:
 
 
 def _scale(axes: Axes, key: str) -> None:
-    """Logarithmic where a spike, or a divergence, would flatten all the rest."""
     low, high = axes.dataLim.intervaly
     if not np.isfinite([low, high]).all():
         axes.set_yticks([])
         axes.text(0.5, 0.5, "nothing to show", transform=axes.transAxes, color=_GREY, ha="center")
     elif key == "loss_scale" and low > 0:
         _logarithmic(axes, 2, low / 1.5, high * 1.5)
-    elif key in ("loss", "grad_norm") and high > 30 * (low := axes.dataLim.minposy):
+    elif key in ("loss", "grad_norm") and high > _FLAT * (low := axes.dataLim.minposy):
         _logarithmic(axes, 10, low, high)
     else:
         if key != "loss":

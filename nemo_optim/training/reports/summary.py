@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_optim.training.console import table
 from nemo_optim.training.metrics import PICTURE
-from nemo_optim.training.reports.history import History, find_runs, read_history
+from nemo_optim.training.reports.history import History, add_differences, find_runs, read_history
 from nemo_optim.training.reports.picture import check_output, draw
 
 
@@ -18,6 +18,7 @@ def report(paths: list[Path], output: Path | None) -> str:
         output = next(iter(runs)) if len(runs) == 1 else Path()
     output = check_output(output / PICTURE if output.is_dir() else output)
     histories = [read_history(folder, name) for folder, name in runs.items()]
+    add_differences(histories)
     draw(histories, output)
     tables = [table([("run", run.name), ("steps", _steps(run)), *summarise(run)]) for run in histories]
     return ("\n" if len(runs) == 1 else "\n\n").join([*tables, table([("picture", str(output))])])

@@ -1,11 +1,16 @@
 """Masters and 16-bit rounding in plain torch. The compiled back ends must give the same bits."""
 
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
 import torch
 from torch import Tensor
 
 HALF_ULP = 0x8000
 """Half the distance between two bf16 values, in units of the last place of fp32."""
 QUIET_NAN = 0x7FC00000
+_HIGH_HALF = -0x10000
 STEP_STRIDE, MIX1, MIX2 = 0x61C88647, 0x21F0AAAD, 0x735A2D97
 """Constants of `dither`: the golden ratio, and two multipliers from Wellons's hash prospector."""
 
@@ -20,22 +25,22 @@ def read_master(weight: Tensor, master: Tensor) -> Tensor:
     if master.dtype == weight.dtype:
         return wide
     if master.dtype == torch.int16:
-        joined = (wide.view(torch.int32) + master).view(torch.float32)
+        joined = _view(_view(wide, torch.int32) + master, torch.float32)
         # A remainder left over from before an edit can carry a zero or an infinity into the NaNs.
         return torch.where(joined.isnan(), wide, joined)
     if weight.dtype == torch.float16:
         current = master.half() == weight
     else:
-        gap = master.view(torch.int32) - wide.view(torch.int32)
+        gap = _view(master, torch.int32) - _view(wide, torch.int32)
         current = (gap >= -HALF_ULP) & (gap <= HALF_ULP) & ~master.isnan()  # either rule for ties
     return torch.where(current, master, wide)
 
 
 def split_master(value: Tensor) -> tuple[Tensor, Tensor]:
     """An fp32 tensor as the nearest bf16, ties away from zero, and the int16 that restores it."""
-    bits = torch.where(value.isnan(), QUIET_NAN, value.view(torch.int32))
-    high = (bits + HALF_ULP) >> 16
-    return high.short().view(torch.bfloat16), (bits - (high << 16)).short()
+    bits = torch.where(value.isnan(), QUIET_NAN, _view(value, torch.int32))
+    high = (bits + HALF_ULP) & _HIGH_HALF
+    return _as_bf16(high), (bits - high).short()
 
 
 def dither(index: Tensor, step: Tensor) -> Tensor:
@@ -53,5 +58,22 @@ def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:
     Rounding to nearest would drop every change below 0.2%, so a second moment with beta2 = 0.999 would
     never decay.
     """
-    bits = torch.where(value.isnan(), QUIET_NAN, value.view(torch.int32))
-    return ((bits + noise.int()) >> 16).short().view(torch.bfloat16)
+    bits = torch.where(value.isnan(), QUIET_NAN, _view(value, torch.int32))
+    return _as_bf16((bits + noise.int()) & _HIGH_HALF)
+
+
+def _as_bf16(high: Tensor) -> Tensor:
+    """The low half must be clear, because XLA's shift is a division that rounds towards zero."""
+    return _view((high >> 16).short(), torch.bfloat16)
+
+
+def _view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return _xla_bitcast(dtype)(tensor) if tensor.device.type == "xla" else tensor.view(dtype)
+
+
+@cache
+def _xla_bitcast(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """torch_xla would end the graph and serve `view(dtype)` on the host."""
+    target = import_module("torch_xla.core.xla_builder").Op.from_torch_type(dtype)
+    register = import_module("torch_xla.core.xla_op_registry").register
+    return register(f"bitcast_{target}", lambda operand: operand.bitcast(target))

@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+XLA := .venv-xla
 
-.PHONY: train test lint format setup
+.PHONY: train test lint format setup xla
 
 # Settings go in ARGS: make train ARGS="optim=adamw trainer.max_steps=100"
 train: setup
@@ -28,4 +29,17 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	touch $@
+
+# torch_xla is built for one torch and links to libpython. The package runs from the source tree here, as it
+# asks for a newer torch.
+xla: $(XLA)/.ready
+	libdir=$$($(XLA)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') && \
+	LD_LIBRARY_PATH=$$libdir$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} PJRT_DEVICE=CPU PYTHONPATH=. \
+	$(XLA)/bin/python scripts/check_xla.py
+
+$(XLA)/.ready: Makefile constraints.txt
+	test -x $(XLA)/bin/pip || $(PYTHON) -m venv $(XLA)
+	$(XLA)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.9.0 torch_xla==2.9.0 \
+		$$(grep -E '^(accelerate|numpy)==' constraints.txt)
 	touch $@

@@ -65,16 +65,16 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("trainer.devices=3", ["3 data-parallel ranks", "Use model.global_batch_size=12."]),
         ("data.val_fraction=1", ["data.val_fraction"]),
         ("data.path=missing.txt", ["data.path=missing.txt", "does not exist"]),
-        ("data.path=.", ["data.path", "not a regular file"]),
+        ("data.path=.", ["data.path", "would become data", "exp_manager.explicit_log_dir"]),
         ("data.path=empty.txt", ["data.path", "is empty"]),
         ("data.path=short.txt", ["data.path", "too short", "validation", "model.seq_length=16"]),
-        ("data.path=packed.gz", ["data.path", "compressed"]),
+        ("data.path=packed.gz", ["packed.gz", "damaged gzip"]),
         ("data.path=a(1).txt", ["data.path", "quote"]),
         ("exp_manager.explicit_log_dir=short.txt/run", ["exp_manager.explicit_log_dir"]),
     ],
 )
 def test_message_names_the_key_and_the_fix(train, tmp_path, arguments, expected):
-    files = {"empty.txt": b"", "short.txt": b"to be " * 10, "packed.gz": gzip.compress(b"to be " * 999)}
+    files = {"empty.txt": b"", "short.txt": b"to be " * 10, "packed.gz": gzip.compress(b"to be " * 99)[:-9]}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     run = train(*arguments.split(), code=1)

@@ -49,17 +49,15 @@ def read_blocks(
     path: Path, text_key: str | None, advance: Callable[[int], object], remark: Callable[[str], object]
 ) -> Iterator[Block]:
     """`advance` hears of each read's bytes on disk, and `remark` of what deserves a warning."""
-    texts = _decode(path, _read(path, advance))
+    key = text_key if holds_records(path) else None
+    texts = _decode(path, _read(path, advance), plain=key is None)
     first = next(texts, "")
     if not first:
         raise ConfigError(f"{path} in data.path is empty. Remove it, or fetch it again.")
     if "\0" in first[:SNIFFED]:
         raise _binary(path, first.count("\n", 0, first.index("\0")) + 1)
-    if text_key is not None and holds_records(path):
-        try:
-            yield from _records(path, chain([first], texts), text_key)
-        except _Undecodable as error:
-            raise ConfigError(str(error)) from None  # its bytes would be JSON's, not the text's
+    if key is not None:
+        yield from _records(path, chain([first], texts), key)
         return
     with suppress(ValueError, RecursionError):
         if text_key is not None and first[0] == "{" and text_key in _parse(first.partition("\n")[0]):
@@ -67,10 +65,6 @@ def read_blocks(
     for text in chain([first], texts):
         yield text.encode(), False
     yield b"" if text.endswith("\n") else b"\n", True
-
-
-class _Undecodable(UnfitText):
-    pass
 
 
 def _binary(path: Path, line: int) -> ConfigError:
@@ -96,7 +90,7 @@ def _read(path: Path, advance: Callable[[int], object]) -> Iterator[bytes]:
         raise ConfigError(f"{path} in data.path cannot be read: {error.strerror}.") from None
 
 
-def _decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
+def _decode(path: Path, blocks: Iterator[bytes], *, plain: bool) -> Iterator[str]:
     """Without a byte-order mark, and with every line ending as a line feed."""
     head = next(blocks, b"")
     mark, encoding = next(item for item in _MARKS.items() if head.startswith(item[0]))
@@ -109,11 +103,12 @@ def _decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
             line += newlines.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
             if not mark and b"\0" in head[:SNIFFED]:
                 raise _binary(path, head.count(b"\n", 0, head.index(b"\0")) + 1) from None
-            raise _Undecodable(
+            fault = UnfitText(
                 f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding} "
                 f"({error.reason}), so the encoding is unknown or the file is damaged",
                 "Save it as UTF-8, for example with iconv -f WINDOWS-1252 -t UTF-8.",
-            ) from None
+            )
+            raise (fault if plain else ConfigError(str(fault))) from None
         line += text.count("\n")
         if text:
             yield text

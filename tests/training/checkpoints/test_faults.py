@@ -125,14 +125,14 @@ def test_what_cannot_change_is_refused_with_what_differs(job, tmp_path):
         "model.seed=1": "model.seed was 1234 and is now 1",
         "trainer.precision=bf16": "trainer.precision was 32 and is now bf16",
         "optim=adamw": "optim.name was megatron_fused_adam and is now adamw",
-        "data.path=other.txt": "was 400 bytes, sha256",
+        "data.path=other.txt": "was 402 tokens, sha256",
         "exp_manager.resume_if_exists=false": "already holds a run",
     }.items():
         assert message in job(change, "trainer.max_steps=8", code=1).err
     assert contents(job.folder) == before
     manifest = newest(job.folder) / MANIFEST
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    assert "has format 2, and this release reads up to 1" in job(code=1).err
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    assert "has format 3, and this release reads up to 2" in job(code=1).err
 
 
 @pytest.mark.parametrize("optim", ["megatron_fused_adam", "adamw"])

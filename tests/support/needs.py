@@ -1,4 +1,4 @@
-"""The GPU tests must collect on a machine that has none of the frameworks. CI has them all, and skips nothing."""
+"""The GPU tests must collect on a machine that has none of the frameworks. CI skips nothing."""
 
 import os
 from importlib.util import find_spec

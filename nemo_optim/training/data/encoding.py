@@ -19,9 +19,10 @@ from nemo_optim.training.errors import ConfigError
 Tokens = NDArray[np.integer]
 _T = TypeVar("_T")
 
-_PIECE, _LEAD, _TRIES = 2**14, 2**8, 64
-_BATCH = 2**20
-_LONGEST = 2**20
+_PIECE = 16381
+"""Characters, as are the next three. A prime, so that cuts in a text that repeats try each phase in turn."""
+_LEAD, _BATCH, _LONGEST = 2**8, 2**20, 2**21
+_TRIES = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 

@@ -156,6 +156,8 @@ class _NoRecord(Exception):
 
 
 def _text_of(line: str, key: str, quoted: str) -> bytes:
+    if line.startswith("["):
+        raise _NoRecord("the line starts an array, not an object (jq -c '.[]' unpacks one)")
     try:
         record = _parse(line)
     except json.JSONDecodeError as error:

@@ -64,8 +64,9 @@ def test_blank_lines_joined_files_and_another_key(tmp_path):
         ("a.jsonl", GOOD + '{"text": null}', 'line 2: "text" is null, not a string'),
         ("a.jsonl", GOOD + '{"text": "a", "text": "b"}', 'line 2: the key "text" occurs twice'),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "line 2: \"text\" holds '\\ud83d'"),
-        ("a.jsonl", GOOD + '["text"]', "line 2: the line is an array"),
-        ("a.jsonl", GOOD + "[" * 10**5, "line 2: the JSON is nested too deeply"),
+        ("a.jsonl", GOOD + '"text"', "line 2: the line is a string"),
+        ("a.jsonl", GOOD + '["text"]', "line 2: the line starts an array"),
+        ("a.jsonl", GOOD + '{"a":' * 10**5, "line 2: the JSON is nested too deeply"),
         ("a.jsonl", GOOD.encode() * 2 + b'{"text": "caf\xe9"}', "line 3: byte 0xe9 is not valid UTF-8"),
         ("a.jsonl", '\n{"text": ""}\n', "a.jsonl in data.path is empty"),
         ("a.txt", b"", "a.txt in data.path is empty"),
@@ -95,7 +96,7 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, mo
     ("name", "content", "cause"),
     [
         ("a.txt", b"one\r\ntwo\r\ncaf\xe9 " * 20, "a.txt, line 3: byte 0xe9 is not valid UTF-8"),
-        ("a.json", json.dumps(DOCUMENTS, indent=1).encode(), "a.json, line 1: bad JSON"),
+        ("a.json", json.dumps(DOCUMENTS, indent=1).encode(), "a.json, line 1: the line starts an array"),
     ],
     ids=["latin-1", "any-json"],
 )

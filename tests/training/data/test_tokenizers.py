@@ -71,6 +71,15 @@ def test_cutting_a_document_changes_no_token(monkeypatch, kind):
     assert max(map(len, batches)) < 6000
 
 
+def test_a_run_of_one_letter_is_cut_in_step_with_its_tokens_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding, "_LONGEST", 5 * encoding._PIECE)
+    text = "So " + "a" * 9 * encoding._PIECE + "\n"
+    expected = load_backend(GPT2).encode(text).ids
+    assert tokens(write(tmp_path / "a.txt", text), tokenizer=GPT2) == [*expected, 50256]
+    monkeypatch.setattr(encoding, "_LONGEST", encoding._PIECE)
+    assert "have no place to cut" in refusal(write(tmp_path / "b.txt", f"So {text}"), tokenizer=GPT2)
+
+
 def test_a_name_gives_transformers_tokens_with_an_end_after_each_document(tmp_path, capsys):
     theirs, long = AutoTokenizer.from_pretrained(GPT2), PROSE * 9 + "\n"
     files = [write(tmp_path / "a.jsonl", LINES), write(tmp_path / "b.txt", long.encode("utf-16"))]

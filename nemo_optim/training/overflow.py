@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -34,6 +36,8 @@ class _Seen(NamedTuple):
     own: dict[str, float]
     """Of this rank's gradients before it had combined them with any other's."""
     weights: dict[str, float]
+    module: str | None
+    """The first whose output was not finite."""
 
 
 class OverflowWatch:
@@ -76,24 +80,34 @@ class OverflowWatch:
         else:
             owners, grads = list(names), gradients_of(names)
         combined = _peaks(zip(map(names.__getitem__, owners), grads, strict=True))
-        own = combined if dist.get_world_size() == 1 else self._own_gradients(names)
+        own, outputs = self._go_again(names)
+        order = list(dict.fromkeys([*reversed(own), *names.values()]))
         stage, weights = parallel_state.get_pipeline_model_parallel_rank(), ((n, p) for p, n in names.items())
-        return _Seen(stage, list(names.values()), combined, own, _peaks(weights))
+        module = next((name for name, peak in outputs.items() if peak == math.inf), None)
+        return _Seen(stage, order, combined, own, _peaks(weights), module)
 
-    def _own_gradients(self, names: dict[Tensor, str]) -> dict[str, float]:
-        """A reduction hands an inf to every rank. Watching for it before would tax each step, so go again."""
-        found: list[tuple[str, Tensor]] = []
-        hooks = [
-            param.register_hook(lambda grad, name=name: found.append((name, _peak(grad))))
-            for param, name in names.items()
-            if param.requires_grad
-        ]
-        try:
+    def _go_again(self, names: dict[Tensor, str]) -> tuple[dict[str, float], dict[str, float]]:
+        """This rank's own gradients and its modules' outputs, each in the order in which they come.
+
+        A reduction hands an inf to every rank, and watching for it before that would tax each good step.
+        """
+        grads: list[tuple[str, Tensor]] = []
+        outputs: list[tuple[str, Tensor]] = []
+
+        def on_output(name: str, _module: object, _inputs: object, output: Any) -> None:
+            parts = output if isinstance(output, tuple) else [output]
+            outputs.extend((name, _peak(part)) for part in parts if isinstance(part, Tensor))
+
+        with ExitStack() as hooks:
+            for param, name in ((p, n) for p, n in names.items() if p.requires_grad):
+                hooks.enter_context(param.register_hook(lambda g, name=name: grads.append((name, _peak(g)))))
+            for module in self._trainer.model.modules():
+                weight = next(module.parameters(recurse=False), None)
+                if weight is not None and not getattr(weight, "shared", False):
+                    name = names[weight].rpartition(".")[0]
+                    hooks.enter_context(module.register_forward_hook(partial(on_output, name)))
             self._trainer.repeat_backward()
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return _peaks(found)
+        return _peaks(grads), _peaks(outputs)
 
 
 def _peak(tensor: Tensor) -> Tensor:
@@ -128,7 +142,7 @@ def _explain(ranks: list[_Seen], record: Record) -> str:
         lines = [
             f"the gradients of {len(combined)} of {len(forward)} parameters were not finite.",
             f"From the output back: {_some(list(combined))}.",
-            _origin(combined, own, len(ranks)),
+            _origin(combined, own, len(ranks)) if math.isfinite(record.loss) else _forward_origin(ranks),
         ]
     else:
         peaks = (
@@ -143,8 +157,6 @@ def _explain(ranks: list[_Seen], record: Record) -> str:
         lines.append(
             f"Weights that are not finite themselves, from the input on: {_some([*weights][::-1], 2)}."
         )
-    if not math.isfinite(record.loss):
-        lines.append("The loss was not finite either, so the cause lies in the forward pass.")
     return "\n  ".join(lines)
 
 
@@ -159,6 +171,15 @@ def _origin(combined: dict[str, list[int]], own: dict[str, list[int]], size: int
         )
     name, ranks = next(iter(own.items()))
     return f"They arose on {_ranks(ranks)}, first in {name}, when the batch was run again."
+
+
+def _forward_origin(ranks: list[_Seen]) -> str:
+    head = "The loss was not finite either, so the cause lies in the forward pass"
+    first = min((seen for seen in ranks if seen.module), key=lambda seen: seen.stage, default=None)
+    if first is None:
+        return f"{head}. When the batch was run again, every layer's output was finite."
+    found = [rank for rank, seen in enumerate(ranks) if seen.module == first.module]
+    return f"{head}: on {_ranks(found)}, first in the output of {first.module}."
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -8,7 +8,7 @@ import struct
 import time
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from nemo_optim.training.metrics import EVENTS, Record
 

@@ -84,8 +84,12 @@ def compose(runs: list[History]) -> Figure:
     figure, colours = Figure((_WIDTH, height)), _colours(len(runs))
     last = max((run.step[-1] for run in runs if len(run.step)), default=0)
     panels = {key: _panel(figure, key, last) for key in _PANELS}
+    shared = len(runs) == 1 or len({limit for run in runs for _, limit in run.limits}) == 1
     for run, colour in zip(runs, colours, strict=True):
         _plot_run(panels, run, colour, alone=len(runs) == 1)
+        if (run.step > 0).any():
+            dashes: Any = {"color": "0.1" if shared else colour, "zorder": 3, "label": "limit"}
+            panels["grad_norm"].plot(*_limit_line(run), "--", linewidth=1, **dashes)
     peaks = [peak for run in runs if (peak := np.fmax.reduce(run.lr, initial=0)) > 0]
     if peaks and max(peaks) > _FLAT * min(peaks):
         _logarithmic(panels.pop("lr"), 10, min(peaks) / _FLAT, max(peaks))
@@ -118,7 +122,7 @@ def _panel(figure: Figure, key: str, last_step: float) -> Axes:
     axes.text(1, 1.03, note, transform=axes.transAxes, color=_GREY, ha="right")
     span = max(last_step, 1)
     axes.set_xlim(-0.02 * span, 1.02 * span)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("step" if box[1] < 1 else "", color=_GREY)
     axes.xaxis.set_label_coords(0.5, -0.14)
@@ -133,18 +137,15 @@ def _plot_run(panels: dict[str, Axes], run: History, colour: Any, alone: bool) -
         if alone and run.resumes:
             upright = axes.get_xaxis_transform()
             axes.vlines(run.resumes, 0, 1, _GREY, ":", linewidth=0.8, transform=upright)
-    shown = _thinned(run.step, np.isfinite(run.val_loss), 60)
-    dots = {"color": colour, "markeredgecolor": "white", "zorder": 3, "label": "validation"}
-    panels["loss"].plot(run.step[shown], run.val_loss[shown], "o", markersize=6.5, **dots)
-    crosses = {"color": "crimson" if alone else colour, "zorder": 3, "markersize": 5}
+    shown = _thinned(run.step, np.isfinite(run.val_loss), 30)
+    dots: Any = {"color": colour, "markeredgecolor": "white", "zorder": 3, "label": "validation"}
+    panels["loss"].plot(run.step[shown], run.val_loss[shown], "o", markersize=6.5 if alone else 5.5, **dots)
+    crosses: Any = {"color": "crimson" if alone else colour, "zorder": 3, "markersize": 5}
     shown = _thinned(run.step, run.skipped, _POINTS)
     panels["loss_scale"].plot(run.step[shown], run.loss_scale[shown], "x", label="skipped", **crosses)
     if len(shown := _thinned(run.step, trained & np.isnan(run.loss), _POINTS)):
-        top = {"transform": panels["loss"].get_xaxis_transform(), "label": "not finite"}
+        top: Any = {"transform": panels["loss"].get_xaxis_transform(), "label": "not finite"}
         panels["loss"].plot(run.step[shown], np.full(len(shown), 0.98), "x", **top, **crosses)
-    if trained.any():
-        dashes = {"color": "0.15" if alone else colour, "zorder": 3, "label": "limit"}
-        panels["grad_norm"].plot(*_limit_line(run), "--", linewidth=1, **dashes)
 
 
 def _curve(axes: Axes, steps: Column, values: Column, colour: Any, stairs: bool) -> None:
@@ -155,7 +156,7 @@ def _curve(axes: Axes, steps: Column, values: Column, colour: Any, stairs: bool)
         counts = np.add.reduceat(np.isfinite(values), edges)
         values = np.add.reduceat(np.nan_to_num(values), edges) / np.where(counts, counts, np.nan)
         steps = np.add.reduceat(steps, edges) / np.diff(edges, append=len(steps))
-        axes.fill_between(steps, low, high, color=colour, alpha=0.25, linewidth=0)
+        axes.fill_between(steps, low, high, color=colour, alpha=0.25, linewidth=0.8)
     known = np.pad(np.isfinite(values), 1)
     if (lonely := known[1:-1] & ~known[:-2] & ~known[2:]).any():
         axes.plot(steps[lonely], values[lonely], ".", color=colour)
@@ -168,7 +169,7 @@ def _thinned(steps: Column, wanted: Any, most: int) -> Any:
     if len(indices) <= most:
         return indices
     _, firsts = np.unique(steps[indices] * most // max(steps[-1], 1), return_index=True)
-    return indices[firsts]
+    return indices[np.union1d(firsts, [len(indices) - 1])]
 
 
 def _limit_line(run: History) -> tuple[list[float], list[float]]:
@@ -207,8 +208,11 @@ def _logarithmic(axes: Axes, base: int, low: float, high: float) -> None:
     margin = (high / low) ** 0.05
     first, last = math.ceil(math.log(low / margin, base)), math.floor(math.log(high * margin, base))
     powers = range(first, last + 1, max(1, math.ceil((last - first + 1) / 6)))
+    ticks = [float(base) ** power for power in powers]
+    if base == 10 and len(ticks) < 3 and low >= 1e-3 and high <= 1e4:
+        ticks += [3 * 10.0**power for power in range(first - 1, last + 1)]
     axes.set_yscale("log", base=base, nonpositive="mask")
     axes.set_ylim(low / margin, high * margin)
-    axes.yaxis.set_major_locator(FixedLocator([float(base) ** power for power in powers]))
+    axes.yaxis.set_major_locator(FixedLocator(sorted(ticks)))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(FuncFormatter(label))

@@ -44,7 +44,8 @@ class WandbLog:
         defaults = {"project": "nemo-optim", "name": folder.resolve().name}
         options |= {key: value for key, value in defaults.items() if not getattr(settings, _SETTINGS[key])}
         # With `create_new`, a run that could not be finished is not handed to a sweep's next job.
-        options = {"dir": folder, "allow_val_change": True, "reinit": "create_new"} | options
+        for key, value in {"dir": folder, "allow_val_change": True, "reinit": "create_new"}.items():
+            options.setdefault(key, value)
         # The other ranks wait for this one, so a lost connection must not hold up the end for long.
         patience = min(120.0, config.trainer.distributed_timeout_minutes * 30)
         ours = {"console": "off", "finish_timeout": patience} | (_NO_PROBES if _is_local(settings) else {})

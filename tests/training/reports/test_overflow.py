@@ -127,4 +127,19 @@ def test_a_bad_weight_is_named_while_the_scale_is_still_high(open_small_trainer)
         _, log = run(trainer, ())
     assert "In step 3," in log
     assert "from the input on: decoder.layers.0.mlp.linear_fc2.bias.\n" in log
-    assert "the cause lies in the forward pass" in log
+    assert "forward pass: on rank 0, first in the output of decoder.layers.0.mlp.linear_fc2." in log
+
+
+def spoil_activations(config):
+    import_quietly()
+    with open_trainer(config, load_corpus(config), torch.device("cpu")) as trainer:
+        if dist.get_rank() == 1:
+            mlp = trainer.model.decoder.layers[1].mlp
+            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0] * math.inf)
+        return run(trainer, ())[1]
+
+
+def test_a_fault_of_the_forward_pass_is_traced_to_its_stage_and_its_copy(ranks):
+    sizes = ("model.num_layers=4", "model.global_batch_size=8", "trainer.max_steps=3")
+    log, *_ = ranks.run(4, spoil_activations, small_config(*Layout(pipeline=2, data=2).overrides, *sizes))
+    assert "on rank 1, first in the output of decoder.layers.1.mlp.linear_fc1." in log

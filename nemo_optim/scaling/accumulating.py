@@ -37,6 +37,7 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.this_thread = threading.local()
+        self.training_thread: int | None = None
         self.accumulating: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         """Ordered, because reading sharded gradients is collective."""
         self.waiting: WeakKeyDictionary[Optimizer, _Handover] = WeakKeyDictionary()
@@ -84,7 +85,7 @@ class AccumulatingGradScaler(GradScaler):
         ledger = self._ledger
         finite = math.isfinite(window.magnitude(optimizer))
         with ledger.lock:
-            if not (self._is_global() or optimizer in ledger.waiting or optimizer in ledger.closed):
+            if not (self._in_background() or optimizer in ledger.waiting or optimizer in ledger.closed):
                 ledger.checked.add(optimizer)
                 if not finite or window.inner_of(optimizer) is not None:
                     self._follow(optimizer)
@@ -141,7 +142,7 @@ class AccumulatingGradScaler(GradScaler):
         ledger = self._ledger
         with ledger.lock:
             closed = bool(ledger.closed)
-            if self._is_global() and not closed and new_scale is None:
+            if self._in_background() and not closed and new_scale is None:
                 return False  # the window that this thread has stepped was accounted for long ago
             overflow, held = self._agree(*self._survey(thorough=closed or new_scale is not None))
             if new_scale is not None:
@@ -170,8 +171,12 @@ class AccumulatingGradScaler(GradScaler):
     def _is_global(self) -> bool:
         return getattr(self._ledger.this_thread, "is_global", False)
 
+    def _in_background(self) -> bool:
+        return self._is_global() and self._ledger.training_thread not in (None, threading.get_ident())
+
     def _follow(self, optimizer: Optimizer) -> None:
         self._start(optimizer)
+        self._ledger.training_thread = threading.get_ident()
         self._ledger.accumulating[optimizer] = None
 
     def _open(self, optimizer: Optimizer) -> None:
@@ -189,6 +194,7 @@ class AccumulatingGradScaler(GradScaler):
     def _close(self, optimizer: Optimizer) -> _Handover:
         ledger = self._ledger
         self._start(optimizer)
+        ledger.training_thread = threading.get_ident()
         (overflowed,) = self._agree(ledger.overflowed or not math.isfinite(window.magnitude(optimizer)))
         ledger.overflowed = overflowed
         scale = self._check_scale_growth_tracker("step")[0].clone() if self._enabled else None

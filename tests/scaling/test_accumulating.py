@@ -184,6 +184,15 @@ def test_update_checks_by_itself():
     assert (scaler.update(), scaler.get_scale(), param.grad) == (True, 8, None)
 
 
+def test_a_global_step_that_the_caller_leaves_out_after_an_overflow():
+    (param,) = params = CPU.params(2)
+    optimizer, scaler = CPU.adam(params), AccumulatingGradScaler("cpu", 16)
+    backward(scaler, param, torch.inf)
+    with scaler.running_global_step():
+        assert not scaler.are_grads_finite(optimizer)
+        assert (scaler.update(), scaler.get_scale(), param.grad) == (True, 8, None)
+
+
 def test_main_grad_is_checked_and_discarded():
     (param,) = params = CPU.params(2, dtype=torch.bfloat16)
     optimizer, scaler = CPU.adam(params), AccumulatingGradScaler("cpu", 16)

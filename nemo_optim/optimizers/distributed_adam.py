@@ -19,7 +19,6 @@ from nemo_optim.optimizers.deferred import Deferred
 from nemo_optim.optimizers.masters import MasterPolicy
 from nemo_optim.optimizers.options import DType
 from nemo_optim.optimizers.sharded_state import ShardedState
-from nemo_optim.optimizers.state_format import check_version, pair_up, read_adam
 from nemo_optim.parallel.buckets import BucketLayout, keeps_whole_gradient
 from nemo_optim.parallel.data import DataParallelism
 from nemo_optim.parallel.gatherer import FlatWeights, WeightGatherer
@@ -159,6 +158,7 @@ class DistributedFusedAdam(AdamBase):
     def grad_sync(self) -> None:
         """Reduce whatever gradients are outstanding. The methods that need it call it."""
         self._data.check_apart(self._parallelism)
+        self._follow_groups()
         if self._reducer.listen():
             self._warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
         with stepping(), self._naming_errors():
@@ -275,23 +275,22 @@ class DistributedFusedAdam(AdamBase):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self.param_sync()
-        sizes, trial = None, self._layout.copy()  # the layout must not change unless all of it loads
+        self._follow_groups()
         with self._naming_errors():
-            if "shard" in state_dict:
-                check_version(state_dict, shard=True)
-                list(pair_up(self.param_groups, state_dict["param_groups"]))
-                sizes = shard_format.place_as_saved(trial, state_dict["shard"], self._name)
-            saved = read_adam(state_dict, self.param_groups, self._name, sizes)
-            trial.place([p for p in reversed(self._layout.params) if p in saved.state or p.requires_grad])
-        for params in trial.history:
-            self._layout.place(params)
+            saved = shard_format.read_and_place(state_dict, self.param_groups, self._layout, self._name)
         if not self._sharded.masters.enabled and saved.has_masters:
             self._warn_once("The state dict's master weights are dropped, because store_params=False.")
         self._sharded.allocate()
         self._load_settings(saved.settings)
-        shard_format.load(self._sharded, saved.state, whole=sizes is None)
+        shard_format.load(self._sharded, saved.state, whole="shard" not in state_dict)
         if self.capturable:  # a replay would not convert masters of the other form
             self._gather(self._sharded.flat_weights(), overlap=False)
+
+    def _follow_groups(self) -> None:
+        """Take on what was assigned to `param_groups`, as Lightning's fine-tuning does when it resumes."""
+        if sum(len(group["params"]) for group in self.param_groups) > len(self._layout.params):
+            known = set(self._layout.params)
+            self._take_on([param for param in self._params() if param not in known])
 
     def _take_on(self, params: list[Tensor]) -> None:
         wire = self._param_sync_dtype

@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.optimizers.sharded_state import ShardedState
-from nemo_optim.optimizers.state_format import check_shape
+from nemo_optim.optimizers.state_format import SavedAdam, check_shape, check_version, pair_up, read_adam
 from nemo_optim.parallel.buckets import BucketLayout, Segment
 from nemo_optim.parallel.collectives import gather_rows
 from nemo_optim.parallel.model import group_rank, group_size
@@ -70,7 +70,26 @@ def describe_shard(layout: BucketLayout) -> dict[str, Any]:
     }
 
 
-def place_as_saved(
+def read_and_place(
+    state_dict: dict[str, Any],
+    groups: list[dict[str, Any]],
+    layout: BucketLayout,
+    name: Callable[[Tensor], str],
+) -> SavedAdam:
+    """Check a state dict, and make room for it. The layout does not change unless all of it fits."""
+    sizes, trial = None, layout.copy()
+    if "shard" in state_dict:
+        check_version(state_dict, shard=True)
+        list(pair_up(groups, state_dict["param_groups"]))
+        sizes = _place_as_saved(trial, state_dict["shard"], name)
+    saved = read_adam(state_dict, groups, name, sizes)
+    trial.place([p for p in reversed(layout.params) if p in saved.state or p.requires_grad])
+    for params in trial.history:
+        layout.place(params)
+    return saved
+
+
+def _place_as_saved(
     layout: BucketLayout, saved: dict[str, Any], name: Callable[[Tensor], str]
 ) -> dict[Tensor, int]:
     """Repeat a shard's layout, or refuse it. Returns how many elements of each parameter it should hold."""

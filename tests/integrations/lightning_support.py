@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from contextlib import chdir, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors import callback_connector
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
@@ -28,6 +29,8 @@ OPTIMIZERS = {
     "torch": partial(torch.optim.AdamW, **ADAM),
 }
 SCALE = 256.0
+# Each new Trainer would scan all installed packages again, which takes as long as its whole run.
+_installed_callbacks = cache(callback_connector._load_external_callbacks)
 
 
 def place():
@@ -125,7 +128,8 @@ def trainer(precision="32-true", strategy=None, **options):
         "enable_checkpointing": "callbacks" in options
         and any(isinstance(callback, pl.callbacks.Checkpoint) for callback in options["callbacks"]),
     }
-    return pl.Trainer(**quiet | defaults | options)
+    with mock.patch.object(callback_connector, "_load_external_callbacks", _installed_callbacks):
+        return pl.Trainer(**quiet | defaults | options)
 
 
 def outcome(fitted):

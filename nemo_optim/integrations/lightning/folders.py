@@ -50,6 +50,12 @@ def remove(folder: Path) -> None:
         warnings.warn(f"{folder} could not be removed: {error}", stacklevel=1)
 
 
+def replace_with_file(folder: Path, checkpoint: dict[str, Any]) -> None:
+    _replace(file := _hidden(folder, "partial-file"), checkpoint)
+    remove(folder)
+    file.rename(folder)
+
+
 def main_file(folder: Path) -> Path:
     if not (folder / MAIN).is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint of Zero2Strategy: it has no {MAIN}")

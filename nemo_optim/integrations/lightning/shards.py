@@ -62,6 +62,7 @@ def load(optimizer: Optimizer, saved: Outline, folder: Path) -> None:
         return
     settings = state_format.read_settings(optimizer.param_groups, saved["param_groups"])
     optimizer.param_sync()
+    optimizer._follow_groups()
     with stepping():
         wanted = set(stored)  # some may be frozen for now
         optimizer._layout.place([p for p in optimizer._layout.params[::-1] if p in wanted or p.requires_grad])

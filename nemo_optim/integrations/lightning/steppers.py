@@ -261,6 +261,12 @@ class Sharded(Fused):
         super().multiply(factor)
         self.ours._deferred.known_norm = None
 
+    def _step(self, evaluate: Callable[[], tuple[Any, bool]], kwargs: dict[str, Any]) -> Any:
+        result = super()._step(evaluate, kwargs)
+        if self.optimizer is not self.ours:  # a wrapper's zero_grad may clear only `.grad`
+            self.ours.zero_grad()
+        return result
+
     def _norm_limit(self) -> float:
         own = self.ours._deferred.take_limit(self._inverse()) if self._limit < math.inf else None
         if own is not None and not math.isclose(float(own), self._limit, rel_tol=1e-6):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from fsspec.utils import get_protocol
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision, TorchCheckpointIO
@@ -121,9 +121,9 @@ class Zero2Strategy(DDPStrategy):
             [state[shards.SHARDED]["optimizer"] for state in shards.outlines(checkpoint)]
         )
         if not numbers:
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+            self._save_one_file(checkpoint, filepath, storage_options)
             return
-        if get_protocol(str(filepath)) != "file":
+        if not _is_local_file_protocol(filepath):
             raise ValueError(f"A sharded checkpoint needs a local path, not {filepath}. {_ONE_FILE}")
         if storage_options is not None or type(self.checkpoint_io) is not TorchCheckpointIO:
             raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
@@ -147,7 +147,11 @@ class Zero2Strategy(DDPStrategy):
             )
         for optimizer, state in zip(self.optimizers, states, strict=True):
             if shards.SHARDED in state:
-                assert self._blocks is not None
+                if self._blocks is None:
+                    raise ValueError(
+                        "The checkpoint has only the outline of a sharded optimizer. Save with "
+                        "trainer.save_checkpoint, which also writes the state"
+                    )
                 folders.check_blocks(self._blocks)
                 shards.load(optimizer, state, self._blocks)
             else:
@@ -160,6 +164,13 @@ class Zero2Strategy(DDPStrategy):
             folders.remove(folder)
         else:
             super().remove_checkpoint(filepath)
+
+    def _save_one_file(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any) -> None:
+        path = _local(filepath)
+        if self.is_global_zero and _is_local_file_protocol(filepath) and (path / folders.MAIN).is_file():
+            folders.replace_with_file(path, checkpoint)  # Lightning would drop the file into the folder
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def _sharded_optimizers(self) -> list[DistributedFusedAdam]:
         return [ours for ours in map(find_ours, self.optimizers) if isinstance(ours, DistributedFusedAdam)]
@@ -192,7 +203,7 @@ def _nemo_name(path: Path) -> Path:
 
 
 def _find_folder(filepath: str | Path) -> Path | None:
-    if get_protocol(str(filepath)) != "file":
+    if not _is_local_file_protocol(filepath):
         return None
     if (path := _local(filepath)).is_dir():
         return path

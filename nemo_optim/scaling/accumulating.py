@@ -113,7 +113,8 @@ class AccumulatingGradScaler(GradScaler):
         if window.inner_of(optimizer) is not None:
             self._check_outer(optimizer)
             self._open(optimizer)
-            return optimizer.step(*args, grad_scaler=self, **kwargs)
+            kwargs["grad_scaler"] = self
+            return optimizer.step(*args, **kwargs)
         if kwargs.get("closure") is not None or any(map(callable, args)):
             raise ValueError("A closure would run after the overflow check. Call it before step()")
         if not self._is_global():

@@ -4,6 +4,7 @@ pytest's process never imports hivemind. A nursery process does, once, and forks
 Each child leads a process group, which is killed whole when its test ends or pytest's process goes away.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -111,6 +112,7 @@ def _main(orders):
     from tests.integrations.hivemind_peer import Peer, warm_up
 
     warm_up()
+    gc.freeze()  # or each child's collector would copy all these pages
     children = []
     try:
         while True:

@@ -190,11 +190,10 @@ def test_an_overflow_does_not_disturb_a_delayed_step(swarm, options, where, canc
     [
         (torch.float16, 2.0**-28, {"offload_optimizer": False}),
         (torch.float16, 2.0**-28, {"offload_optimizer": False, "inner": "wrapped"}),
-        (torch.bfloat16, 1.0, {"offload_optimizer": False, "scaling": {"enabled": False}}),
         (torch.float32, 1.0, {"offload_optimizer": False, "inner": "torch", "fp32": False}),
         (torch.float32, 1.0, {"reuse_grad_buffers": False, "fp32": False}),
     ],
-    ids=["tiny-fp16", "wrapped", "bf16-unscaled", "torch", "own-accumulators"],
+    ids=["tiny-fp16", "wrapped", "torch", "own-accumulators"],
 )
 def test_a_peer_alone(swarm, dtype, size, options):
     settings = {k: v for k, v in SETTINGS.items() if (k, options.get("inner")) != ("max_norm", "torch")}
@@ -211,14 +210,16 @@ def test_a_peer_alone(swarm, dtype, size, options):
     assert not peer("warned")
 
 
-def test_a_late_peer_loads_bf16_remainders(swarm):
+def test_bf16_with_scaling_off_and_a_late_peer_that_loads_remainders(swarm):
     reference, first, late = Reference(torch.bfloat16), swarm.fork(), swarm.fork()
-    address = first("start", reference.weights, SETTINGS, offload_optimizer=False)
+    options = {"offload_optimizer": False, "scaling": {"enabled": False}}
+    address = first("start", reference.weights, SETTINGS, **options)
+    assert [first("step", each) for each in (batch(), OVERFLOW)] == [(0, 1, 1), (0, 1, 0)]
     first("step", only := batch(), last=True)
     reference.step([[only]])
     reference.check(state := first("finish"))
     assert state["state"][0]["remainder"].any()
-    late("start", Reference(torch.bfloat16).weights, SETTINGS, address, offload_optimizer=False)
+    late("start", Reference(torch.bfloat16).weights, SETTINGS, address, **options)
     first("step", batch())
     late("await_swarm", 1, 1)
     late("await_state_on_offer", 2)

@@ -3,6 +3,8 @@
 import os
 from importlib.util import find_spec
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin on the other tests' cores
+
 import pytest
 import torch
 

@@ -14,7 +14,7 @@ from nemo_optim.training.console import table, tolerating_closed_output
 from nemo_optim.training.groups import barrier
 from nemo_optim.training.loop import StuckError, Trainer
 from nemo_optim.training.metrics import note_resume
-from nemo_optim.training.report import Reporter
+from nemo_optim.training.reports.reporter import Reporter
 from nemo_optim.training.stopping import StopRequest, handling_stop_signals
 
 

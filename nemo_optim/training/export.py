@@ -48,7 +48,7 @@ def _choose(run: Path) -> Path:
     candidates = [run.resolve()] if (run / MANIFEST).exists() else Store(run).complete()
     if not candidates:
         raise ConfigError(f"{run} has no checkpoint. Give a run folder, or one of its checkpoints/step_N.")
-    damaged = []
+    damaged: list[str] = []
     for folder in candidates:
         if (damage := find_damage(folder, 0, 1)) is None:
             for note in damaged:
@@ -60,7 +60,7 @@ def _choose(run: Path) -> Path:
 
 def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     settings, architecture = manifest["config"]["model"], Architecture.from_manifest(manifest)
-    write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint.parents[1], folder)
+    write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     config = GPT2Config(
         **asdict(architecture),

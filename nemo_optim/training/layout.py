@@ -1,5 +1,7 @@
 """How a job's ranks divide the model and the batch, and the layouts that cannot work. Needs no torch."""
 
+from typing import Any
+
 from nemo_optim.training.config import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
@@ -48,6 +50,12 @@ def check_gpus(devices: int, gpus: int) -> None:
             f"SLURM started {devices} tasks on this node, which need a GPU each, and it shows {gpus}. "
             f"Use --gpus-per-node={devices}, --gpus-per-task=1 or --ntasks-per-node={gpus}."
         )
+
+
+def describe_split(model: dict[str, Any], ranks: int) -> str:
+    tensor, pipeline = model["tensor_model_parallel_size"], model["pipeline_model_parallel_size"]
+    sequence = " with sequence parallelism" if model["sequence_parallel"] else ""
+    return f"tensor {tensor}{sequence} x pipeline {pipeline} x data {ranks // (tensor * pipeline)}"
 
 
 def _check_launcher(trainer: TrainerConfig, world: World | None) -> None:

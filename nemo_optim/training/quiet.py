@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from nemo_optim.training.console import warn
@@ -28,14 +28,14 @@ def turn_telemetry_off() -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 
-def import_quietly() -> None:
-    """Import NeMo and megatron-core with telemetry off and without the notices above."""
+def import_quietly(modules: Iterable[str] = ("nemo.core.optim", "megatron.core.models.gpt")) -> None:
+    """Import NeMo and megatron-core, or a part, with telemetry off and without the notices above."""
     turn_telemetry_off()
     warnings.filterwarnings("ignore", message=f"{_NOISE}|{_RENAMED}")
     # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
     if logging.lastResort is not None:
         logging.lastResort.addFilter(_is_signal)
-    for module in ("nemo.core.optim", "megatron.core.models.gpt"):
+    for module in modules:
         importlib.import_module(module)
 
 

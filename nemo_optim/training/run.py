@@ -1,24 +1,23 @@
-"""One run from start to finish: build its parts, say what they are, and train."""
+"""One run from start to finish: build its parts, and train."""
 
-import math
 import os
 import re
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.training.banner import DTYPE_NAMES, describe, describe_resume, say_finished
 from nemo_optim.training.checkpoints.changes import saved_precision
-from nemo_optim.training.checkpoints.resume import Found, find_checkpoint, from_first_rank
+from nemo_optim.training.checkpoints.resume import find_checkpoint, from_first_rank
 from nemo_optim.training.checkpoints.store import Store
-from nemo_optim.training.config import Config, ModelConfig, ScalerConfig, max_seconds
-from nemo_optim.training.console import warn
+from nemo_optim.training.config import Config, ScalerConfig, max_seconds
+from nemo_optim.training.console import table, warn
 from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
@@ -32,8 +31,6 @@ from nemo_optim.training.world import World
 
 if TYPE_CHECKING:
     from nemo_optim.training.loop import Trainer
-
-_DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def run(config: Config, corpus: Corpus, world: World) -> int:
@@ -67,22 +64,22 @@ def run_in_group(
     corpus = found.corpus if found else corpus
     if found and found.step >= config.trainer.max_steps:
         if first:
-            _say_finished(found, folder.path)
+            say_finished(found, folder.path)
         return 0
     with open_trainer(config, corpus, device, found and saved_precision(found.manifest)) as trainer:
         if found:
             restore(trainer, found.folder, found.manifest)
         elif config.model.init_from is not None:
             start_from(trainer, config.model.init_from)
-        lines = list(_describe(trainer).items())  # Every rank takes part in counting the parameters.
+        lines = list(describe(trainer).items())  # Every rank takes part in counting the parameters.
         if first:
             earlier = folder.claim(config, resuming=found is not None)
             keep_tokenizer(config.data.tokenizer, folder.path, resuming=found is not None)
             store.clear_leftovers()
-            lines += [("run folder", str(folder.path)), *_describe_resume(found, earlier)]
+            lines += [("run folder", str(folder.path)), *describe_resume(found, earlier)]
             for damaged in found.damaged if found else []:
                 lines.append(("set aside", str(store.set_aside(damaged))))
-            print(*(f"{label:<11} {text}" for label, text in lines), sep="\n", flush=True)
+            print(table(lines), flush=True)
         barrier(device)
         return train(trainer, store.root.parent, request)
 
@@ -104,23 +101,6 @@ def open_trainer(
         trainer.finish()
 
 
-def _say_finished(found: Found, folder: Path) -> None:
-    print(f"this run has already finished its {found.step} steps: {folder}")
-    if found.changes:
-        print(f"these changes had no effect: {'; '.join(found.changes)}")
-    print(
-        "To go on, raise trainer.max_steps and give that folder as exp_manager.explicit_log_dir. For a new "
-        "run, give another folder, or none and exp_manager.resume_if_exists=false.",
-        flush=True,
-    )
-
-
-def _describe_resume(found: Found | None, earlier: Path | None) -> list[tuple[str, str]]:
-    if found:
-        return [("resumed", f"after step {found.step}"), *(("changed", change) for change in found.changes)]
-    return [("restarted", f"there is no checkpoint; the earlier metrics are in {earlier}")] if earlier else []
-
-
 def _build_scaler(settings: ScalerConfig, dtype: torch.dtype, device: torch.device) -> GradScaler | None:
     try:
         scaler = GradScaler(device.type, **asdict(settings))
@@ -132,51 +112,5 @@ def _build_scaler(settings: ScalerConfig, dtype: torch.dtype, device: torch.devi
     if dtype == torch.float16:
         return scaler
     if settings != ScalerConfig():
-        warn(f"scaler.* has no effect in {_DTYPE_NAMES[dtype]}: only trainer.precision=16 scales the loss.")
+        warn(f"scaler.* has no effect in {DTYPE_NAMES[dtype]}: only trainer.precision=16 scales the loss.")
     return None
-
-
-def _describe(trainer: "Trainer") -> dict[str, str]:
-    shape, corpus, optimizer = trainer.config.model, trainer.corpus, trainer.optimizer
-    params = list(trainer.model.parameters())
-    device, dtype = params[0].device, params[0].dtype
-    if device.type == "cuda":
-        place = f"{device} ({torch.cuda.get_device_name(device)})"
-    else:
-        threads, each = torch.get_num_threads(), " a rank" if dist.get_world_size() > 1 else ""
-        place = f"cpu, {threads} thread{'s' if threads > 1 else ''}{each}"
-    clip = f"gradients clipped at {optimizer.max_norm:g}" if optimizer.max_norm else "no clipping"
-    scale = "" if trainer.scaler is None else f", loss scale from {trainer.scaler.get_scale():g}"
-    origin = f"{shape.init_from}, " if shape.init_from else ""
-    return {
-        "optimizer": f"{trainer.config.optim['name']}, {clip}",
-        "back end": f"{optimizer.backend} on {place}",
-        "layout": _describe_layout(shape),
-        "precision": _DTYPE_NAMES[dtype] + scale,
-        "model": f"{origin}{_count_parameters(trainer):,} parameters, {shape.num_layers} layers of width "
-        f"{shape.hidden_size}, {shape.global_batch_size} x {shape.seq_length} tokens a step",
-        "data": corpus.summary,
-    }
-
-
-def _describe_layout(shape: ModelConfig) -> str:
-    ranks = dist.get_world_size()
-    tensor, pipeline = shape.tensor_model_parallel_size, shape.pipeline_model_parallel_size
-    data = ranks // (tensor * pipeline)
-    passes = shape.global_batch_size // (data * shape.micro_batch_size)
-    batches = f"{passes} micro-batch{'es' if passes > 1 else ''} of {shape.micro_batch_size} a step"
-    if ranks == 1:
-        return f"1 rank, {batches}"
-    sequence = " with sequence parallelism" if shape.sequence_parallel else ""
-    sizes = f"tensor {tensor}{sequence} x pipeline {pipeline} x data {data}"
-    return f"{ranks} ranks over {dist.get_backend()}: {sizes}, {batches}"
-
-
-def _count_parameters(trainer: "Trainer") -> int:
-    """Collective. Of the whole model, each counted once."""
-    from nemo_optim.training.checkpoints.places import find_places
-
-    own = {place.name: math.prod(place.whole) for place in find_places(trainer.model).values()}
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, own)
-    return sum(ChainMap(*parts).values())

@@ -4,9 +4,9 @@ import json
 import os
 import sys
 
+from nemo_optim.training.console import fail
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.layout import check_gpus, settle_layout
-from nemo_optim.training.report import fail
 from nemo_optim.training.world import is_first_rank, read_world
 from tests.training.small import small_config
 

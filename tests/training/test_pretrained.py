@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from nemo_optim.cli import main as command
 from nemo_optim.training.data import load_corpus
+from nemo_optim.training.data.tokenizer import save_tokenizer
 from nemo_optim.training.export import export
 from nemo_optim.training.pretrained.source import settle_pretrained
 from tests.support.oracle import master_of
@@ -132,6 +133,14 @@ def test_a_model_from_scratch_exports_its_masters_and_a_tokenizer(train, tmp_pat
     assert not torch.equal(master, master.bfloat16().float())
     prompt = AutoTokenizer.from_pretrained(tmp_path / "new/out")("né x", return_tensors="pt")
     assert model.generate(**prompt, max_new_tokens=2)[0, :-2].tolist() == list("né x".encode())
+
+
+def test_export_needs_neither_the_tokenizers_folder_nor_the_checkpoints_name(train, tmp_path):
+    save_tokenizer("bytes", tmp_path / "words")
+    run = train("data.tokenizer=words", "trainer.max_steps=1")
+    shutil.rmtree(tmp_path / "words")
+    export(newest(run.folder).rename(run.folder / "checkpoints/best"), tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("ab") == [97, 98]
 
 
 def test_export_refuses_what_it_cannot_do_and_leaves_nothing(train, tmp_path, capsys):

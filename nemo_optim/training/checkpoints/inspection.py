@@ -11,6 +11,7 @@ from nemo_optim.storage.blocks import METADATA, read_metadata
 from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, find_damage, read_manifest
 from nemo_optim.training.console import table
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.layout import describe_split
 
 _Row = tuple[str, str]
 
@@ -19,7 +20,7 @@ def inspect(path: Path) -> tuple[str, bool]:
     """Describe a checkpoint, or a run's newest. Returns the text, and whether the checkpoint is whole."""
     try:
         folder, *older = _find(path.expanduser())
-        rows, damage = [("checkpoint", str(folder))], _damage(folder.resolve())
+        rows, damage = [("checkpoint", str(folder))], find_damage(folder.resolve(), 0, 1)
         if damage is None:
             rows += [*_from_manifest(read_manifest(folder)), *_from_tensors(folder)]
         else:
@@ -47,16 +48,6 @@ def _find(path: Path) -> list[Path]:
     raise ConfigError(f"{path} has no checkpoint. {advice}")
 
 
-def _damage(folder: Path) -> str | None:
-    try:
-        return find_damage(folder, 0, 1)
-    except ValueError as error:
-        # Its last check is of the step in the folder's name, which a renamed copy does not have.
-        if isinstance(error, ConfigError) or re.fullmatch(r"step_\d+", folder.name):
-            raise
-        return None
-
-
 def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
     progress, config, ranks = manifest["progress"], manifest["config"], manifest["ranks"]
     model, step = config["model"], progress["step"]
@@ -67,9 +58,7 @@ def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
         "step",
         f"{step:,} of {config['trainer']['max_steps']:,} ({skipped:,} skipped), after {tokens:,} tokens",
     )
-    tensor, pipeline = model["tensor_model_parallel_size"], model["pipeline_model_parallel_size"]
-    sequence = " with sequence parallelism" if model["sequence_parallel"] else ""
-    sizes = f"tensor {tensor}{sequence} x pipeline {pipeline} x data {ranks // (tensor * pipeline)}"
+    sizes = describe_split(model, ranks)
     yield "layout", f"{ranks} rank{'s' * (ranks > 1)} on {manifest['device']}: {sizes}"
     origin = f"from {model['init_from']}, " if model.get("init_from") else ""
     layers = model["num_layers"]

@@ -94,7 +94,8 @@ def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
         if error.errno != errno.EIO:
             raise
         return f"it cannot be read ({error.strerror})"
-    return None if step == int(folder.name.removeprefix("step_")) else f"{MANIFEST} is of step {step}"
+    named = re.fullmatch(r"step_(\d+)", folder.name)  # a copy may have any name
+    return f"{MANIFEST} is of step {step}" if named and step != int(named[1]) else None
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

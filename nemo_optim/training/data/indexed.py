@@ -64,7 +64,7 @@ class IndexedCorpus:
 
     @cached_property
     def _sampler(self) -> "Sampler":
-        import_quietly()
+        import_quietly(["megatron.core.datasets.gpt_dataset"])
         from nemo_optim.training.data.sampling import Sampler
 
         return Sampler(self.streams, self.seq_length, self.vocab_size)

@@ -94,7 +94,7 @@ def _encode(reading: _Pass, tokenizer: str, vocabulary: Vocabulary) -> Iterator[
 
 def _write(pair: Pair, batches: Iterator[Tokens], vocabulary: Vocabulary) -> Facts:
     """A sequence is a batch of text, not a document: the builder holds its whole index in memory."""
-    import_quietly()
+    import_quietly(["megatron.core.datasets.indexed_dataset"])
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     digest, count, unknown = hashlib.sha256(np.dtype(vocabulary.dtype).str.encode()), 0, 0

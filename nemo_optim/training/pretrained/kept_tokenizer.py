@@ -22,6 +22,8 @@ def keep_tokenizer(name: str, run: Path, resuming: bool) -> None:
         raise ConfigError(f"cannot write {kept}: {error.strerror}.") from None
 
 
-def write_tokenizer(name: str, run: Path, folder: Path) -> None:
-    """The run's copy if it has one."""
-    save_tokenizer(str(run / "tokenizer") if name != BYTES and (run / "tokenizer").is_dir() else name, folder)
+def write_tokenizer(name: str, checkpoint: Path, folder: Path) -> None:
+    """The run's copy, if the checkpoint is still in a run that has one."""
+    kept = checkpoint.parent.parent / "tokenizer"
+    in_run = checkpoint.parent.name == "checkpoints" and kept.is_dir()
+    save_tokenizer(str(kept) if name != BYTES and in_run else name, folder)

@@ -9,10 +9,8 @@ from typing import Protocol
 from tqdm import tqdm
 
 from nemo_optim.training.config import Config
-from nemo_optim.training.console import discard_output, fail, tolerating_closed_output, warn
+from nemo_optim.training.console import tolerating_closed_output, warn
 from nemo_optim.training.metrics import METRICS, PICTURE, MetricsFile, Record
-
-__all__ = ["METRICS", "Reporter", "discard_output", "fail", "warn"]
 
 
 class _Logger(Protocol):

@@ -116,6 +116,33 @@ def test_a_limit_in_two_places(kind):
 
 
 @every_kind
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_a_backward_pass_after_an_unscale(kind, scaler):
+    tiny = Tiny(kind, scaler=scaler("cpu", 1024.0))
+    for _ in range(2):
+        tiny.backward()
+        tiny.accelerator.unscale_gradients()
+    assert tiny.step() == 10
+
+
+@every_kind
+@pytest.mark.parametrize("scaler", SCALERS)
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize(("factor", "scale"), [(1.0, 1024), (math.inf, 512)])
+def test_a_loop_that_looks_at_a_window_and_drops_it(kind, scaler, unscales, factor, scale):
+    tiny = Tiny(kind, scaler=scaler("cpu", 1024.0))
+    tiny.backward(factor)
+    if unscales:
+        tiny.accelerator.unscale_gradients()
+    else:
+        tiny.accelerator.clip_grad_norm_([tiny.weight], math.inf)
+    tiny.optimizer.zero_grad()
+    tiny.backward()
+    assert tiny.step() == 5
+    assert tiny.accelerator.scaler.get_scale() == scale
+
+
+@every_kind
 def test_a_closure(kind):
     tiny = Tiny(kind)
     assert tiny.optimizer.step(lambda: tiny.backward() or "loss") == "loss"

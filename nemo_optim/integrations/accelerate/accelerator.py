@@ -96,6 +96,8 @@ class _Accelerator(DataParallelBatches):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self._update_scale()
+        for wrapper in self._wrappers:
+            wrapper._reopen_window()
         super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Params, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -155,7 +157,7 @@ class _Accelerator(DataParallelBatches):
         return next((wrapper for wrapper in self._wrappers if optimizer in layers(wrapper)), None)
 
     def _update_scale(self) -> None:
-        """Catch up on an update that waited for a second optimizer."""
+        """Catch up on an update that waited for a second optimizer, or whose window was dropped."""
         if self.scaler is None or not self.scaler.is_enabled():
             return
         if any(has_stepped(self.scaler, wrapper.optimizer) for wrapper in self._wrappers):

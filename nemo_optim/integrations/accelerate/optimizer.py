@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import accelerate.optimizer
+import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
@@ -27,7 +28,7 @@ from nemo_optim.optimizers.base import (
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.scaling import grad_scaler
-from nemo_optim.scaling.handshake import is_unscaled, read_scale, unscale_for
+from nemo_optim.scaling.handshake import is_unscaled, read_scale, report_verdict, unscale_for
 
 _SOURCE = "The clip requested through Accelerate (max_grad_norm in Transformers)"
 _OWN_THE_STEP = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
@@ -69,6 +70,8 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
         # Its placement of the state is a save and a load, which sharded state has no use for.
         super().__init__(ours, device_placement=False, scaler=scaler or accelerator.scaler)
         self._limit: float | None = None
+        self._norm_shown: Tensor | None = None
+        """What the loop has been told of a window that is not yet stepped."""
         self._stand_in: dict[str, Any] | None = None
         """What Accelerate writes and reads in place of the state dict, while it saves or loads."""
         takeover.install(accelerator, self)
@@ -134,7 +137,7 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
         if not self.gradient_state.sync_gradients:
             return None
         loss = run_closure(closure)
-        limit, self._limit = self._limit, None
+        limit, self._limit, self._norm_shown = self._limit, None, None
         self._grid.complete()
         with limited(self.optimizer, limit, _SOURCE):
             self._step_with_scaler()
@@ -144,6 +147,7 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if self.gradient_state.sync_gradients:
+            self._drop_window()
             self._grid.forget()
             self.optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
 
@@ -178,7 +182,27 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
         if all(takeover.has_stepped(scaler, other.optimizer) for other in self._accelerator._optimizers):
             scaler.update()
 
+    def _drop_window(self) -> None:
+        """A loop that leaves out the step on seeing an overflow still needs the scale to back off."""
+        scaler = self.scaler
+        norm = self._measure() if is_unscaled(self.optimizer, scaler) else self._norm_shown
+        self._norm_shown = None
+        if norm is not None and scaler is not None and scaler.is_enabled():
+            report_verdict(self.optimizer, scaler, ~norm.isfinite())
+            scaler._per_optimizer_states[id(self.optimizer)]["stage"] = OptState.STEPPED
+
+    def _reopen_window(self) -> None:
+        """Scaled gradients are about to be added. Sharded ones are only ever noted as unscaled."""
+        if self.scaler is not None and not self._grid.sharded and is_unscaled(self.optimizer, self.scaler):
+            one = torch.ones((), dtype=torch.float32, device=self.optimizer._device)
+            self.optimizer._unscale(self.scaler.scale(one))
+            del self.scaler._per_optimizer_states[id(self.optimizer)]
+
     def _norm_now(self) -> Tensor:
+        self._norm_shown = self._measure()
+        return self._norm_shown.clone()
+
+    def _measure(self) -> Tensor:
         """What the coming step will find. It changes no gradient's scale."""
         optimizer = self.optimizer
         with self._grid.completed_early(), stepping():

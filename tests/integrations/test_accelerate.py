@@ -142,6 +142,25 @@ def test_a_loop_that_looks_at_a_window_and_drops_it(kind, scaler, unscales, fact
     assert tiny.accelerator.scaler.get_scale() == scale
 
 
+@pytest.mark.parametrize("kind", ["fused", "torch"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_by_value_does_not_hide_an_overflow(kind, scaled):
+    tiny = Tiny(kind, scaler=GradScaler("cpu", 8.0, enabled=scaled))
+    for factor in (math.inf, 1.0):
+        tiny.backward(factor)
+        tiny.accelerator.clip_grad_value_([tiny.weight], 1.0)
+    assert tiny.step() == 0
+    assert tiny.optimizer.step_was_skipped
+
+
+def test_clipping_by_value_reaches_main_grad_and_other_optimizers():
+    tiny, other = Tiny(), torch.nn.Parameter(torch.ones(2))
+    tiny.accelerator.prepare(torch.optim.SGD([other]))
+    tiny.weight.main_grad, other.grad = GRADIENT.clone(), GRADIENT.clone()
+    tiny.accelerator.clip_grad_value_([tiny.weight, other], 3.5)
+    assert tiny.weight.main_grad.tolist() == other.grad.tolist() == [3, 3.5]
+
+
 @every_kind
 def test_a_closure(kind):
     tiny = Tiny(kind)

@@ -123,9 +123,12 @@ class _Accelerator(DataParallelBatches):
         if owners and not self.sync_gradients:
             return
         for wrapper in owners:
-            wrapper._unscale_now()
-        with self._without_wrappers():
-            super().clip_grad_value_(params, clip_value)
+            own = set(wrapper.optimizer._params())
+            wrapper._unscale_now([param for param in params if param in own], float(clip_value))
+            params = [param for param in params if param not in own]
+        if any(param.grad is not None for param in params):
+            with self._without_wrappers():
+                super().clip_grad_value_(params, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Ours are reduced too, as they would be under DDP. They wait for the end of the window."""

@@ -1,5 +1,6 @@
 """The wrapper that completes, clips and applies the gradients when an accumulation window closes."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -27,6 +28,7 @@ from nemo_optim.optimizers.base import (
 )
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.scaling import grad_scaler
 from nemo_optim.scaling.handshake import is_unscaled, read_scale, report_verdict, unscale_for
 
@@ -214,10 +216,13 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
             with optimizer._naming_errors(found.params, found.grads):
                 return optimizer._measure(found.grads, scope, optimizer._read_scale(self.scaler))
 
-    def _unscale_now(self) -> None:
+    def _unscale_now(self, clamped: Iterable[Tensor] = (), bound: float = math.inf) -> None:
         with self._grid.completed_early():
             if self.scaler is not None and not is_unscaled(self.optimizer, self.scaler):
                 unscale_for(self.optimizer, self.scaler, self.optimizer._device)
+            for grad in gradients_of(clamped):
+                if grad is not None:  # an infinity would be clamped, and its step taken; a NaN stays
+                    grad.detach().nan_to_num_(math.nan, math.nan, math.nan).clamp_(-bound, bound)
 
 
 def _check_arguments(optimizer: Optimizer, accelerator: Accelerator, scaler: GradScaler | None) -> None:

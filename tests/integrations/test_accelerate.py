@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from nemo_optim import GradScaler
+from nemo_optim import AccumulatingGradScaler, GradScaler
 from nemo_optim.integrations.accelerate import AcceleratedOptimizer
 from tests.integrations.accelerate_jobs import KINDS, Job, Plain, build, launched
 from tests.support.oracle import close
@@ -231,6 +231,11 @@ def test_mistakes():
             ValueError,
             "one scaler",
             lambda: AcceleratedOptimizer(fresh, accelerator, scaler=GradScaler("cpu")),
+        ),
+        (
+            TypeError,
+            "Use nemo_optim.GradScaler",
+            lambda: AcceleratedOptimizer(fresh, other, scaler=AccumulatingGradScaler("cpu")),
         ),
         (ValueError, "bucket_cap_mb", lambda: AcceleratedOptimizer(fresh, accelerator, bucket_cap_mb=0)),
         (ValueError, "wrapped already", lambda: AcceleratedOptimizer(tiny.inner, accelerator)),

@@ -18,6 +18,7 @@ from nemo_optim.integrations.accelerate import accelerator as takeover
 from nemo_optim.integrations.accelerate.checkpoints import ELSEWHERE
 from nemo_optim.integrations.accelerate.grid import Grid
 from nemo_optim.integrations.clipping import agree_on_limit, limited
+from nemo_optim.integrations.scalers import check_scaler
 from nemo_optim.optimizers.base import (
     ClippingOptimizer,
     LastStep,
@@ -228,8 +229,7 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
 def _check_arguments(optimizer: Optimizer, accelerator: Accelerator, scaler: GradScaler | None) -> None:
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator must be an Accelerator, not a {type(accelerator).__name__}")
-    if scaler is not None and not isinstance(scaler, GradScaler):
-        raise TypeError(f"scaler must be a GradScaler, not a {type(scaler).__name__}")
+    check_scaler(scaler)
     config = accelerator.parallelism_config
     if accelerator.distributed_type in _OWN_THE_STEP or (config and config.non_data_parallel_size > 1):
         raise ValueError(

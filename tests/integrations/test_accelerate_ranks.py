@@ -122,6 +122,22 @@ def test_a_model_that_has_ddp_already(ranks, by_hand):
 
 
 @launched()
+def evaluate_first():
+    """As Transformers' Trainer does in `evaluate`. Accelerate then never adds DDP."""
+    accelerator = Accelerator(cpu=True, kwargs_handlers=[DistributedDataParallelKwargs()])
+    block = accelerator.prepare_model(Block(seed=dist.get_rank()), evaluation_mode=True)
+    optimizer = AcceleratedOptimizer(build("fused", block.parameters()), accelerator)
+    assert accelerator.prepare(block) is block
+    accelerator.backward(block(*samples(2)[dist.get_rank() :: 2]))
+    optimizer.step()
+    assert_replicas_equal(block.parameters())
+
+
+def test_a_model_that_was_prepared_for_evaluation(ranks):
+    ranks.run(2, evaluate_first)
+
+
+@launched()
 def clip_between_backward_passes(kind):
     """Without `accumulate`, every micro-batch looks like a window's last."""
     group, told, data = make_groups(2)

@@ -73,7 +73,7 @@ class _Accelerator(DataParallelBatches):
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Module:
-        if evaluation_mode or self.num_processes == 1 or getattr(model, "_is_accelerate_prepared", False):
+        if evaluation_mode or self.num_processes == 1:
             return super().prepare_model(model, device_placement, evaluation_mode)
         return ddp.prepare(
             self, model, lambda bare: super(_Accelerator, self).prepare_model(model, device_placement, bare)

@@ -33,8 +33,9 @@ def prepare(accelerator: Accelerator, model: Module, prepare_model: Callable[[bo
             _follow(wrapper, by_hand.module, by_hand)
         return prepare_model(True)
     grids = [wrapper._grid for wrapper in owners]
-    asked = accelerator.ddp_handler is not None
-    shared = not _trainable(model) <= _params_of(owners)
+    fresh = not getattr(model, "_is_accelerate_prepared", False)  # one that was evaluated first gets no DDP
+    asked = fresh and accelerator.ddp_handler is not None
+    shared = fresh and not _trainable(model) <= _params_of(owners)
     if (asked or shared) and not any(
         grid.sharded or grid.splits_model or grid.spreads_experts for grid in grids
     ):

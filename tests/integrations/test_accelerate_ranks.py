@@ -138,6 +138,23 @@ def test_a_model_that_was_prepared_for_evaluation(ranks):
 
 
 @launched()
+def keep_running_means(kind):
+    accelerator, rank = Accelerator(cpu=True), dist.get_rank()
+    model = torch.nn.BatchNorm1d(1)
+    model._ddp_params_and_buffers_to_ignore = ["running_var"]
+    optimizer = AcceleratedOptimizer(build(kind, model.parameters()), accelerator)
+    model = accelerator.prepare(model)
+    accelerator.backward(model(torch.tensor([[1.0], [3.0 + 2 * rank]])).sum())
+    optimizer.step()
+    return model.running_mean.item(), model.running_var.item()
+
+
+@pytest.mark.parametrize("kind", ["fused", "distributed"])
+def test_buffers_follow_the_first_rank_as_under_ddp(ranks, kind):
+    assert ranks.run(2, keep_running_means, kind) == [pytest.approx((0.2, 1.1)), pytest.approx((0.2, 1.7))]
+
+
+@launched()
 def clip_between_backward_passes(kind):
     """Without `accumulate`, every micro-batch looks like a window's last."""
     group, told, data = make_groups(2)

@@ -48,8 +48,8 @@ def prepare(accelerator: Accelerator, model: Module, prepare_model: Callable[[bo
         check_others_are_reduced(accelerator, accelerator._optimizers, model)
         if asked:
             warnings.warn(
-                "DistributedDataParallelKwargs has no effect: DDP does not wrap a model that is split over "
-                "ranks or whose optimizer is sharded.",
+                "DistributedDataParallelKwargs has no effect beyond broadcast_buffers: DDP does not wrap a "
+                "model that is split over ranks or whose optimizer is sharded.",
                 stacklevel=2,
             )
         prepared = prepare_model(True)
@@ -57,6 +57,11 @@ def prepare(accelerator: Accelerator, model: Module, prepare_model: Callable[[bo
     for grid in grids:
         grid.under_ddp -= set(model.parameters())
     grids[0].broadcast([*model.parameters(), *model.buffers()])  # as DDP would have
+    wanted = getattr(accelerator.ddp_handler, "broadcast_buffers", True)
+    if wanted and accelerator.distributed_type != DistributedType.XLA:
+        for grid in (w._grid for w in owners if trains(w, model.parameters())):
+            if not grid.spreads_experts and model not in grid.with_buffers:
+                grid.with_buffers.append(model)
     return prepared
 
 

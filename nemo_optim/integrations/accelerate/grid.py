@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn import Module
 
 from nemo_optim.optimizers.base import ClippingOptimizer
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
@@ -64,6 +65,8 @@ class Grid:
             )
         self.under_ddp: set[Tensor] = set()
         """The parameters whose gradients are averaged by the end of the backward pass."""
+        self.with_buffers: list[Module] = []
+        """The models whose buffers DDP would have kept equal."""
         self._reduced: list[tuple[Tensor | None, int]] | None = None
         """The gradients and their versions, if they were reduced ahead of the step."""
 

@@ -29,6 +29,7 @@ from nemo_optim.optimizers.base import (
 )
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.parallel.buffers import broadcast_buffers
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.scaling import grad_scaler
 from nemo_optim.scaling.handshake import is_unscaled, read_scale, report_verdict, unscale_for
@@ -144,6 +145,8 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
         self._grid.complete()
         with limited(self.optimizer, limit, _SOURCE):
             self._step_with_scaler()
+        for model in self._grid.with_buffers:
+            broadcast_buffers(model, self._grid.data)
         if self._grid.sharded:
             self.optimizer.zero_grad()  # many loops call only the model's, which cannot reach the slices
         return loss

@@ -1,0 +1,18 @@
+"""Keeping a model's buffers equal on ranks that DDP does not serve."""
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+from nemo_optim.parallel.model import group_size
+
+_BUCKET_BYTES = 250 * 2**20
+
+
+def broadcast_buffers(model: Module, group: ProcessGroup | None) -> None:
+    """Give every rank the first rank's, except for those that DDP would be told to ignore."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    # Through `.data`, as a graph that still awaits its backward pass would refuse a changed buffer.
+    buffers = [buffer.data for name, buffer in model.named_buffers() if name not in ignored]
+    if buffers and group is not None and group_size(group) > 1:
+        dist._broadcast_coalesced(group, buffers, _BUCKET_BYTES, 0)

@@ -62,6 +62,12 @@ def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     settings, architecture = manifest["config"]["model"], Architecture.from_manifest(manifest)
     write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
+    size = max(tokenizer.get_vocab().values()) + 1
+    if size != (trained := manifest["data"].get("vocab_size", 256)):
+        raise ConfigError(
+            f"{checkpoint} was trained with a tokenizer of {trained:,} tokens, and the one found has "
+            f"{size:,}. Export it from its run folder, which keeps the right one."
+        )
     config = GPT2Config(
         **asdict(architecture),
         **{theirs: settings[ours] for ours, theirs in SHAPE.items()},
@@ -70,11 +76,14 @@ def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
         attn_pdrop=settings["attention_dropout"],
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
     )
     weights = {
         transformers_name(name): to_transformers(name, tensor, config.n_head)
         for name, tensor in _read_masters(checkpoint, manifest)
     }
+    if manifest["progress"]["futile"] or not all(tensor.isfinite().all() for tensor in weights.values()):
+        warn(f"the last step of {checkpoint} overflowed, so the model may have diverged. Check its loss.")
     with torch.device("meta"):
         model = GPT2LMHeadModel(config)
     model.load_state_dict({"lm_head.weight": weights["transformer.wte.weight"]} | weights, assign=True)

@@ -31,7 +31,7 @@ from nemo_optim.training.pretrained.source import settle_pretrained
 from nemo_optim.training.run_folder import check_folder, default_folder, digest, is_requeued
 from nemo_optim.training.stopping import end_with_parent
 from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
-from nemo_optim.training.yaml_files import use_for_hydra
+from nemo_optim.training.yaml_files import read_yaml, use_for_hydra
 
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
 CONF = Path(__file__).resolve().parents[1] / "conf"
@@ -63,7 +63,7 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
             overrides = HydraConfig.get().overrides.task
             chosen = in_file | {override.lstrip("+").partition("=")[0] for override in overrides}
             config = typed(settings)
-            settle_pretrained(config, chosen)
+            settle_pretrained(config, chosen, read_yaml(CONF / "model/tiny.yaml")[0])
             check(config)
             action(config, chosen)
         except (ConfigError, TrainingError) as error:

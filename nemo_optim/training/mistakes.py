@@ -41,7 +41,8 @@ def explain(error: BaseException) -> str:
     """Hydra's or OmegaConf's error as a line or two that name the key and the fix."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
-        return f"{group}={choice} is not known. {suggest(choice, error.options)}"
+        fix = "Files go in data.path." if group == "data" else suggest(choice, error.options)
+        return f"{group}={choice} is not known. {fix}"
     if isinstance(error, OverrideParseException):
         return (
             f"cannot read '{error.override}'. Write key=value, and quote a value that has spaces or "

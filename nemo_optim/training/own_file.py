@@ -1,16 +1,21 @@
 """`train.py my.yaml key=value`: a file of settings that lies over the defaults and under the command line."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from nemo_optim.training.config import flatten
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.run_folder import digest
 from nemo_optim.training.yaml_files import SUFFIXES, read_yaml
 
 _GROUPS = ("optim", "model", "data")
+_OTHER_NAMES = {
+    "optim": [("optim", "name")],
+    "optim.max_norm": [("trainer", "gradient_clip_val")],
+    "trainer.gradient_clip_val": [("optim", "max_norm")],
+}
 _OPTIONS_WITH_A_FILE = ("--config-name", "-cn")
 
 
@@ -28,19 +33,19 @@ def take_own_file(arguments: list[str], conf: Path) -> tuple[list[str], set[str]
     if len(names) > 1 or any(word.startswith(_OPTIONS_WITH_A_FILE) for word in arguments):
         raise ConfigError(f"{names[0]} is not the only file of settings on the command line. Give one.")
     path, rest = Path(names[0]).expanduser(), [word for word in arguments if word != names[0]]
-    settings = _nest(read_yaml(path)[0], path)
+    # A heading with nothing under it is null.
+    settings = {key: value for key, value in _nest(read_yaml(path)[0], path).items() if value is not None}
     if not settings:
         raise ConfigError(f"{path} is empty. Write some settings into it, or leave it out.")
     choices = _take_choices(settings, path, conf)
-    if isinstance(optim := settings.get("optim"), dict):
-        if any(word.startswith("optim=") for word in rest):
-            optim.pop("name", None)
-        if isinstance(sched := optim.get("sched"), dict) and "name" in sched:
-            optim["sched"] = {"warmup_steps": None, "min_lr": None} | sched  # not the default schedule's
+    _give_way(settings, rest, conf)
+    optim = settings.get("optim")
+    if isinstance(optim, dict) and isinstance(sched := optim.get("sched"), dict) and "name" in sched:
+        optim["sched"] = {"warmup_steps": None, "min_lr": None} | sched  # not the default schedule's
     defaults = ["config", "_self_", *({f"override {group}": name} for group, name in choices.items())]
     stored = f"file_{digest(names)}"  # The default run folder is named after this, so an edit keeps it.
     ConfigStore.instance().store(name=stored, node={"defaults": defaults, **settings})
-    return [f"--config-name={stored}", *rest], {*choices, *_keys(settings)}
+    return [f"--config-name={stored}", *rest], set(flatten(settings))
 
 
 def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
@@ -48,6 +53,8 @@ def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         *parents, last = str(key).split(".")
+        if isinstance(value, dict) and last != "wandb_logger_kwargs":  # whose keys are wandb's business
+            value = _nest(value, path)
         place = nested
         for parent in parents:
             place = place.setdefault(parent, {})
@@ -59,9 +66,19 @@ def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
             raise ConfigError(f"{path} sets {key} twice. Keep one.")
         else:
             place[last] = value
-    return {
-        key: value for key, value in nested.items() if value is not None
-    }  # a heading with nothing under it
+    return nested
+
+
+def _give_way(settings: dict[str, Any], arguments: list[str], conf: Path) -> None:
+    """Remove from the file what the command line sets by another name, which Hydra would let lose."""
+    for key, _, value in (word.lstrip("+").partition("=") for word in arguments):
+        losers = _OTHER_NAMES.get(key, [])
+        if key == "model":
+            files = filter(Path.is_file, (conf / "model" / f"{name}.yaml" for name in value.split(",")))
+            losers = [("model", name) for file in files for name in read_yaml(file)[0]]
+        for block, name in losers:
+            if isinstance(settings.get(block), dict):
+                settings[block].pop(name, None)
 
 
 def _take_choices(settings: dict[str, Any], path: Path, conf: Path) -> dict[str, str]:
@@ -82,8 +99,3 @@ def _take_choices(settings: dict[str, Any], path: Path, conf: Path) -> dict[str,
     if (conf / "optim" / f"{name}.yaml").is_file():
         choices.setdefault("optim", str(name))
     return choices
-
-
-def _keys(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in settings.items():
-        yield from _keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]

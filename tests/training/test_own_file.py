@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from nemo_optim.training import main
-from nemo_optim.training.config import max_seconds
+from nemo_optim.training.config import max_seconds, settle_clip
 
 CLEAN = """\
 # Réglages
@@ -69,6 +69,23 @@ def test_a_file_lies_over_the_defaults_and_under_the_command_line(settings):
 )
 def test_a_variant_means_the_same(settings, content, name):
     assert settings(content, name=name) == settings(CLEAN)
+
+
+@pytest.mark.parametrize("argument", ["trainer.gradient_clip_val", "optim.max_norm"])
+@pytest.mark.parametrize("limit", [0, 2])
+def test_the_command_line_wins_under_either_name_of_the_clip(settings, argument, limit):
+    config = settings("trainer.gradient_clip_val: 0.5\noptim.max_norm: 0.5", "my.yaml", f"{argument}={limit}")
+    settle_clip(config, trainer_overridden=argument.startswith("trainer"))
+    assert config.optim["max_norm"] == limit
+
+
+def test_a_model_chosen_on_the_command_line_wins(settings):
+    model = settings("model: {num_layers: 3, seed: 7}", "my.yaml", "model=gpt2_small").model
+    assert (model.num_layers, model.seed) == (12, 7)
+
+
+def test_dotted_keys_work_inside_a_block(settings):
+    assert settings("optim:\n  sched.warmup_steps: 3").optim["sched"]["warmup_steps"] == 3
 
 
 def test_a_quoted_false_is_false(settings):

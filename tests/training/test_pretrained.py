@@ -44,7 +44,7 @@ def save_gpt2(folder, **options):
 
 def starting_from(source, folder, layout, *overrides):
     config = configure(folder, layout, f"model.init_from='{source}'", *overrides)
-    settle_pretrained(config, {"data.tokenizer"} if source != DISTIL else ())
+    settle_pretrained(config, {"data.tokenizer"} if source != DISTIL else (), vars(config.model))
     return config
 
 
@@ -142,6 +142,26 @@ def test_export_needs_neither_the_tokenizers_folder_nor_the_checkpoints_name(tra
     export(newest(run.folder).rename(run.folder / "checkpoints/best"), tmp_path / "out")
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("ab") == [97, 98]
 
+    other = AutoTokenizer.from_pretrained(tmp_path / "out")
+    other.add_tokens(["more"])
+    other.save_pretrained(tmp_path / "words")
+    with pytest.raises(ValueError, match="256 tokens, and the one found has 257"):
+        export((run.folder / "checkpoints/best").rename(tmp_path / "best"), tmp_path / "wrong")
+
+
+def test_exporting_a_diverged_model_warns(train, tmp_path, capsys):
+    export(train("optim.lr=1e30", "trainer.max_steps=3").folder, tmp_path / "out")
+    assert "may have diverged" in capsys.readouterr().err
+
+
+def test_a_shape_that_gives_way_to_the_models_is_said(tmp_path, capsys):
+    save_gpt2(tmp_path)
+    for default, warnings in ((1, 0), (5, 1)):
+        config = configure(tmp_path, Layout(), f"model.init_from='{tmp_path}'")
+        settle_pretrained(config, (), vars(config.model) | {"num_layers": default})
+        assert (config.model.num_layers, config.data.tokenizer) == (2, str(tmp_path))
+        assert capsys.readouterr().err.count("replace this config's [1, 32, 4]") == warnings
+
 
 def test_export_refuses_what_it_cannot_do_and_leaves_nothing(train, tmp_path, capsys):
     run = train("checkpoint.every_n_steps=4")
@@ -185,11 +205,14 @@ def test_a_source_that_does_not_fit_is_refused(train, tmp_path):
     assert "of type bert" in refusal("model.init_from=in")
 
 
-def test_a_resume_refuses_another_architecture(train, tmp_path):
+def test_a_resume_warns_of_other_weights_and_refuses_another_architecture(train, tmp_path):
     save_gpt2(tmp_path / "in")
     shared = ("model.num_layers=2", "model.hidden_size=24", "data.tokenizer=bytes", "model.init_from=in")
     shared += ("exp_manager.explicit_log_dir=run",)
     train(*shared, "trainer.max_steps=1")
+    save_gpt2(tmp_path / "other")
+    swapped = [word.replace("=in", "=other") for word in shared]
+    assert "init_from=other are not loaded" in train(*swapped, "trainer.max_steps=2").err
     save_gpt2(tmp_path / "in", activation_function="relu")
     assert "activation_function was gelu_new and is now relu" in train(*shared, code=1).err
 

@@ -147,3 +147,13 @@ def test_trains_on_the_gpu(train, precision):
     run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2")
     assert "on cuda:0" in run.out
     assert run.metrics[-1]["val_loss"] < 3.6
+
+
+def test_a_stopped_run_says_its_last_step_even_if_that_is_not_logged(train, monkeypatch):
+    from nemo_optim.training.stopping import StopRequest
+
+    losses, answers = train().column("loss"), iter([False, False, True])
+    monkeypatch.setattr(StopRequest, "out_of_time", property(lambda _: next(answers)))
+    run = train("trainer.log_every_n_steps=50")
+    assert run.column("step") == [1]
+    assert f"step 3      loss {losses[2]:.4f}" in run.out

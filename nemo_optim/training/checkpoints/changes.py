@@ -1,13 +1,13 @@
 """Which settings may differ from a checkpoint's, and which may not."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nemo_optim.registry import OPTIMIZERS
-from nemo_optim.training.config import PRECISIONS, Config
-from nemo_optim.training.data.released import is_raw
+from nemo_optim.training.config import PRECISIONS, Config, flatten
+from nemo_optim.training.console import warn
+from nemo_optim.training.data.raw import is_raw
 from nemo_optim.training.errors import ConfigError
 
 _FIXED = (
@@ -26,8 +26,8 @@ def saved_precision(manifest: dict[str, Any]) -> str:
 
 def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint: dict[str, Any]) -> list[str]:
     """Raise `ConfigError` if this run cannot go on from a checkpoint. Else list the settings that changed."""
-    old, new = (dict(_flatten(side)) for side in (manifest["config"], asdict(config)))
-    old = dict(_flatten(asdict(Config()))) | old  # a setting that is newer than the checkpoint
+    old, new = flatten(manifest["config"]), flatten(asdict(config))
+    old = flatten(asdict(Config())) | old  # a setting that is newer than the checkpoint
     ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()
     fixed = list(_FIXED)
     if not ours and old["optim.name"] != new["optim.name"]:
@@ -51,6 +51,10 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
             f"cannot resume from {folder}: {'; '.join(problems)}. Change that back, or start a new run with "
             "another exp_manager.explicit_log_dir."
         )
+    if (source := new.pop("model.init_from")) not in (None, old.pop("model.init_from")):
+        warn(
+            f"the weights of model.init_from={source} are not loaded, as this run resumes from {folder}."
+        )
     # Two optimizers' own options are not worth listing one by one.
     keys = [key for key in new | old if old["optim.name"] == new["optim.name"] or (key in old and key in new)]
     keys = [key for key in keys if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
@@ -62,11 +66,3 @@ def _describe(data: dict[str, Any]) -> str:
     blend = f" blended as {data['shares']}" if len(data.get("shares", ())) > 1 else ""
     vocabulary = "" if is_raw(data) else f", of a vocabulary of {data['vocab_size']:,}"
     return f"{size}{blend}, sha256 {data['sha256'][:12]}{vocabulary}"
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

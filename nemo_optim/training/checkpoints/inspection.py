@@ -60,12 +60,11 @@ def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
     )
     sizes = describe_split(model, ranks)
     yield "layout", f"{ranks} rank{'s' * (ranks > 1)} on {manifest['device']}: {sizes}"
-    origin = f"from {model['init_from']}, " if model.get("init_from") else ""
     layers = model["num_layers"]
     shape = f"{layers} layer{'s' * (layers > 1)} of width {model['hidden_size']}"
     yield (
         "model",
-        f"{origin}{shape}, {model['num_attention_heads']} heads, sequences of {model['seq_length']}",
+        f"{shape}, {model['num_attention_heads']} heads, sequences of {model['seq_length']}",
     )
     yield "optimizer", config["optim"]["name"]
     scale = f", loss scale {manifest['scaler']['scale']:g}" if manifest["scaler"] else ""

@@ -10,7 +10,7 @@ from nemo_optim.training.checkpoints.store import Store, find_damage, read_manif
 from nemo_optim.training.config import Config
 from nemo_optim.training.console import warn
 from nemo_optim.training.data import Corpus
-from nemo_optim.training.data.released import RawCorpus, corpus_for
+from nemo_optim.training.data.raw import RawCorpus, corpus_for
 from nemo_optim.training.errors import ConfigError
 
 

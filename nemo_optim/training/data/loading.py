@@ -13,7 +13,7 @@ from nemo_optim.training.data.cache import Cache, Facts
 from nemo_optim.training.data.corpus import Corpus, UnfitText, hold_out
 from nemo_optim.training.data.indexed import IndexedCorpus, Stream
 from nemo_optim.training.data.pairs import Shard, check_pair
-from nemo_optim.training.data.released import is_raw, open_raw
+from nemo_optim.training.data.raw import is_raw, open_raw
 from nemo_optim.training.data.sources import Pair, Source, find_sources
 from nemo_optim.training.data.tokenising import check_text, tokenise
 from nemo_optim.training.data.tokenizer import Vocabulary, describe_tokenizer

@@ -62,7 +62,12 @@ def read_blocks(
     with suppress(ValueError, RecursionError):
         if text_key is not None and first[0] == "{" and text_key in _parse(first.partition("\n")[0]):
             remark(f"{path} looks like JSON Lines, but is read as plain text. If it is, name it *.jsonl.")
+    line, zeros = 1, False
     for text in chain([first], texts):
+        if not zeros and (zeros := "\0" in text):
+            line += text.count("\n", 0, text.index("\0"))
+            remark(f"{path}, line {line}: it holds zero bytes, as an unfinished download may. They are used.")
+        line += text.count("\n")
         yield text.encode(), False
     yield b"" if text.endswith("\n") else b"\n", True
 

@@ -61,6 +61,12 @@ def _as_weight(entry: Any) -> float | None:
 
 
 def _shares(blend: list[Any]) -> list[float]:
+    for entry in blend[::2]:
+        if isinstance(entry, int | float) and os.path.exists(str(entry)):
+            raise ConfigError(
+                f"data.path={blend} has {entry}, which could be a weight or a path. For the path, write "
+                f"./{entry}. For the weight, scale all of them."
+            )
     weights = [weight for entry in blend[::2] if (weight := _as_weight(entry)) is not None]
     if len(weights) * 2 != len(blend):
         raise ConfigError(f"data.path={blend} has weights and paths that do not take turns. {_BLEND}")
@@ -163,6 +169,12 @@ def _remarks(name: str, files: list[Path | Pair], hidden: list[Path]) -> Iterato
     if hidden:
         more = f" and {len(hidden) - 1:,} more" if len(hidden) > 1 else ""
         yield f"data.path={name} leaves out what is hidden: {hidden[0]}{more}."
+    known = set(files)
+    if twins := [file for file in files if isinstance(file, Path) and Path(f"{file}.gz") in known]:
+        yield (
+            f"data.path={name} holds both {twins[0]} and {twins[0]}.gz, and uses both. If they are the same "
+            "text, validation may see what was trained on."
+        )
     kinds: dict[str, Path] = {}
     for file in files:
         if isinstance(file, Pair):

@@ -4,6 +4,7 @@ import shutil
 from itertools import count
 from pathlib import Path
 
+from nemo_optim.training.console import warn
 from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
 from nemo_optim.training.errors import ConfigError
 
@@ -25,5 +26,8 @@ def keep_tokenizer(name: str, run: Path, resuming: bool) -> None:
 def write_tokenizer(name: str, checkpoint: Path, folder: Path) -> None:
     """The run's copy, if the checkpoint is still in a run that has one."""
     kept = checkpoint.parent.parent / "tokenizer"
-    in_run = checkpoint.parent.name == "checkpoints" and kept.is_dir()
-    save_tokenizer(str(kept) if name != BYTES and in_run else name, folder)
+    if name != BYTES and checkpoint.parent.name == "checkpoints" and kept.is_dir():
+        name = str(kept)
+    elif name != BYTES:
+        warn(f"the run's own tokenizer/ is not beside {checkpoint}, so data.tokenizer={name} is read again.")
+    save_tokenizer(name, folder)

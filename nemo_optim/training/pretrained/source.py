@@ -18,19 +18,23 @@ SHAPE = {"num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads"
 """Our names, and Transformers'."""
 
 
-def settle_pretrained(config: Config, chosen: Collection[str]) -> None:
-    """Take the shape and the tokenizer of `model.init_from`. `chosen` are the keys that the user has set."""
+def settle_pretrained(config: Config, chosen: Collection[str], default: dict[str, Any]) -> None:
+    """Take the shape and the tokenizer of `model.init_from`.
+
+    `chosen` are the keys that the user has set, and `default` is the model that nobody asked for.
+    """
     model, name = config.model, config.model.init_from
     if name is None:
         return
     source = _read_config(name)
-    if "model" in chosen and any(getattr(model, a) != getattr(source, b) for a, b in SHAPE.items()):
-        warn(f"model= gives only the batch and the sequence length, as model.init_from={name} has a shape.")
+    before = [getattr(model, key) for key in SHAPE]
     for ours, theirs in SHAPE.items():
         asked, actual = getattr(model, ours), getattr(source, theirs)
         if asked != actual and f"model.{ours}" in chosen:
             raise ConfigError(f"model.{ours}={asked}, but model.init_from={name} has {actual}. Leave it out.")
         setattr(model, ours, actual)
+    if before not in ([getattr(model, key) for key in SHAPE], [default[key] for key in SHAPE]):
+        warn(f"the layers, width and heads of model.init_from={name} replace this config's {before}.")
     if model.seq_length > source.n_positions:
         excess = f"model.init_from={name} has only {source.n_positions} positions"
         if "model.seq_length" in chosen:
@@ -129,4 +133,5 @@ def _reading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub, JSON, safetensors and Transformers each have their own classes
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ConfigError(f"model.init_from={name} cannot be loaded: {cause}.") from None
+        what = "" if Path(name).expanduser().is_dir() else " is not a folder, and"
+        raise ConfigError(f"model.init_from={name}{what} cannot be loaded: {cause}.") from None

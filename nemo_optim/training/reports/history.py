@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
+from nemo_optim.training.config import flatten
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.metrics import METRICS, RESUMES
@@ -94,20 +95,13 @@ def read_history(folder: Path, name: str) -> History:
 
 def add_differences(runs: list[History]) -> None:
     """A sweep's folders are named by digests, so add to each name the few settings that set its run apart."""
-    settings = [dict(_flatten(run.config)) for run in runs]
+    settings = [flatten(run.config) if isinstance(run.config, dict) else {} for run in runs]
     shared = [key for key in settings[0] if all(key in other for other in settings)]
     keys = [key for key in shared if any(other[key] != settings[0][key] for other in settings)]
     keys = [key for key in keys if not key.startswith("exp_manager.") and key != "trainer.gradient_clip_val"]
     if 0 < len(keys) <= _MOST_DIFFERENCES:
         for run, own in zip(runs, settings, strict=True):
             run.name += f" ({', '.join(f'{key}={own[key]}' for key in keys)})"
-
-
-def _flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items() if isinstance(config, dict) else ():
-        yield from (
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-        )
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:

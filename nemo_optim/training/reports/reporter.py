@@ -33,6 +33,7 @@ class Reporter:
         self._metrics = MetricsFile(folder, done)
         with self._sparing_the_run("TensorBoard"):
             self._loggers["TensorBoard"] = EventLog(folder, done)
+        self._unlogged: Record | None = None
         self.unheard = False
         """Whether the output has closed."""
         self._max_steps, self._every, self._scaled = settings.max_steps, settings.log_every_n_steps, scaled
@@ -48,6 +49,7 @@ class Reporter:
     def add(self, record: Record) -> None:
         notable = record.step == 1 or record.skipped or record.val_loss is not None
         logged = notable or record.step % self._every == 0 or record.step == self._max_steps
+        self._unlogged = None if logged else record
         if logged:
             self._metrics.add(record)
             for name, logger in list(self._loggers.items()):
@@ -76,7 +78,8 @@ class Reporter:
 
     def sum_up(self) -> list[tuple[str, str]]:
         """Draw the whole run's picture, and return its summary."""
-        lines = []
+        last = self._unlogged  # as at a stop
+        lines = [(f"step {last.step}", last.as_text(self._scaled))] if last else []
         with self._sparing_the_run("the picture"):
             from nemo_optim.training.reports import history, picture, summary
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import grad_norm
 
-from nemo_optim import GradScaler, MixedPrecisionOptimizer
+from nemo_optim import AccumulatingGradScaler, GradScaler, MixedPrecisionOptimizer
 from nemo_optim.integrations.lightning import FusedPrecision
 from tests.integrations.lightning_support import (
     OPTIMIZERS,
@@ -266,6 +266,8 @@ def test_the_default_scaler_and_mistakes():
         FusedPrecision("64-true")
     with pytest.raises(TypeError, match="scaler must be a GradScaler"):
         FusedPrecision("16-mixed", "cuda")
+    with pytest.raises(TypeError, match=r"Use nemo_optim\.GradScaler"):
+        FusedPrecision("16-mixed", AccumulatingGradScaler("cpu"))
 
 
 @pytest.mark.parametrize("precision", ["32-true", None])

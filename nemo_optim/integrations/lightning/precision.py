@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nemo_optim.integrations.lightning.steppers import Sharded, Stepper, WithMasters, bare, stepper_for
+from nemo_optim.integrations.scalers import check_scaler
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.scaling.handshake import report_verdict
 
@@ -42,8 +43,7 @@ class FusedPrecision(Precision):
         name: Any = _ALIASES.get(str(precision), precision)
         if name not in _PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-            raise TypeError(f"scaler must be a GradScaler, ours or torch's, not {scaler!r}")
+        check_scaler(scaler)
         self.precision, self.scaler = name, scaler
         self._casts = HalfPrecision(name) if name in ("16-true", "bf16-true") else Precision()
         self._trainer: Trainer | None = None

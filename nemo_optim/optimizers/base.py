@@ -76,7 +76,8 @@ class ClippingOptimizer(UnscalingOptimizer):
 
     @max_norm.setter
     def max_norm(self, value: float | None) -> None:
-        self._max_norm = check_max_norm(value)
+        # Lightning runs this on a proxy, which would keep the value to itself.
+        vars(self).get("_optimizer", self)._max_norm = check_max_norm(value)
 
     @property
     def backend(self) -> str:

@@ -162,6 +162,14 @@ def test_clipping_by_value_reaches_main_grad_and_other_optimizers():
 
 
 @every_kind
+def test_a_limit_set_on_the_wrapper(kind):
+    tiny = Tiny(kind)
+    tiny.optimizer.max_norm = 2.0
+    tiny.backward()
+    assert tiny.step() == 2
+
+
+@every_kind
 def test_a_closure(kind):
     tiny = Tiny(kind)
     assert tiny.optimizer.step(lambda: tiny.backward() or "loss") == "loss"

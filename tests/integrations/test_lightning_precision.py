@@ -283,3 +283,11 @@ def test_the_sharded_optimizers_own_methods_work_through_lightnings_proxy(precis
             self.lr_schedulers().step()
 
     PlainLoop("32-true", 3, clip=0.5).check(fit(Direct("sharded"), precision, 3))
+
+
+def test_a_limit_set_through_lightnings_proxy():
+    class Limited(Model):
+        def on_train_start(self):
+            self.optimizers().max_norm = 0.5
+
+    PlainLoop("32-true", 3, clip=0.5).check(fit(Limited(), FusedPrecision("32-true"), 3))

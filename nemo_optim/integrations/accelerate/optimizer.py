@@ -109,6 +109,14 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
         return self.optimizer.last_step
 
     @property
+    def max_norm(self) -> float:
+        return self.optimizer.max_norm
+
+    @max_norm.setter
+    def max_norm(self, value: float | None) -> None:
+        self.optimizer.max_norm = value
+
+    @property
     def grad_norm(self) -> Tensor:
         """The whole model's norm at the latest real step: unscaled, before clipping, and 0 at first."""
         return self.last_step.grad_norm

@@ -336,7 +336,8 @@ class DistributedFusedAdam(AdamBase):
             return verdict
         if self._deferred.clipped is not None:
             norm = self._norm(scale, self._deferred.clipped)
-        return verdict._replace(factor=verdict.factor * clip_factor(norm, limit))
+        factor = self._in_full(scale).inverse * clip_factor(norm, limit)
+        return verdict._replace(factor=factor.minimum(verdict.factor))  # a trainer may have set a limit since
 
     def _gather(self, weights: FlatWeights, overlap: bool) -> None:
         # The next forward pass wants them in the opposite order to the gradients.

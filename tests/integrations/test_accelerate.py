@@ -169,6 +169,15 @@ def test_a_limit_set_on_the_wrapper(kind):
     assert tiny.step() == 2
 
 
+@pytest.mark.parametrize("own", [1.0, 4.0])
+def test_a_clip_asked_of_the_sharded_optimizer_too(own):
+    tiny = Tiny("distributed")
+    tiny.backward()
+    tiny.inner.clip_grad_norm(own)
+    tiny.accelerator.clip_grad_norm_([tiny.weight], 2.0)
+    assert tiny.step() == min(own, 2)
+
+
 @every_kind
 def test_a_closure(kind):
     tiny = Tiny(kind)

@@ -16,10 +16,10 @@ from nemo_optim.integrations.lightning import folders, shards
 from nemo_optim.integrations.lightning.precision import FusedPrecision
 from nemo_optim.integrations.lightning.steppers import bare, find_ours, parameters
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
+from nemo_optim.parallel.buffers import broadcast_buffers
 from nemo_optim.parallel.gradients import reduce_data_parallel_grads
 from nemo_optim.parallel.model import ModelParallelism, group_size
 
-_BROADCAST_BYTES = 250 * 2**20
 _ONE_FILE = "Pass Zero2Strategy(sharded_checkpoints=False) to save single files"
 
 
@@ -178,9 +178,7 @@ class Zero2Strategy(DDPStrategy):
     def _share_buffers(self) -> None:
         if self._buffers_differ and self._broadcast_buffers and self.world_size > 1:
             assert self.model is not None
-            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
-            if buffers := [buffer for name, buffer in self.model.named_buffers() if name not in ignored]:
-                dist._broadcast_coalesced(dist.group.WORLD, buffers, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
+            broadcast_buffers(self.model, dist.group.WORLD)
         self._buffers_differ = False
 
     def _nemo_keeps(self, path: Path) -> bool:

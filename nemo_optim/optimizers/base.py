@@ -48,6 +48,7 @@ class ClippingOptimizer(UnscalingOptimizer):
     """An optimizer that measures all gradients as one, then clips them or skips the step."""
 
     last_step: LastStep
+    _max_norm: float
 
     def _set_up(
         self,
@@ -175,6 +176,12 @@ class ClippingOptimizer(UnscalingOptimizer):
         scope.all_reduce(total)
         # Back ends sum in different widths. They agree on overflow because the total must fit fp32.
         return total.float().sqrt()
+
+    def _whole_norm(self, scale: LossScale) -> Tensor:
+        """The norm that a step on whole gradients would find."""
+        found = self._gradients()
+        with self._naming_errors(found.params, found.grads):
+            return self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
 
     def _decide(self, norm: Tensor, scale: LossScale) -> Verdict:
         factor = scale.inverse * clip_factor(norm, self.max_norm) if self.max_norm else scale.inverse

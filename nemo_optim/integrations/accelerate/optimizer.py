@@ -223,10 +223,7 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
             if isinstance(optimizer, DistributedFusedAdam):
                 optimizer.grad_sync()
                 return optimizer._norm(read_scale(optimizer, self.scaler, (), optimizer._device), None)
-            found = optimizer._gradients()
-            scope = optimizer._parallelism.replicated_scope(found.params)
-            with optimizer._naming_errors(found.params, found.grads):
-                return optimizer._measure(found.grads, scope, optimizer._read_scale(self.scaler))
+            return optimizer._whole_norm(optimizer._read_scale(self.scaler))
 
     def _unscale_now(self, clamped: Iterable[Tensor] = (), bound: float = math.inf) -> None:
         with self._grid.completed_early():

@@ -1,7 +1,7 @@
 """One step of any kind of optimizer: unscaled once, clipped once, and skipped on overflow."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.scaling.alarm import Alarm
 from nemo_optim.scaling.handshake import LossScale, reciprocal
+from nemo_optim.scaling.window import params_of
 
 _SOURCE = "Lightning's gradient_clip_val"
 _PATIENCE = 10
@@ -23,10 +24,6 @@ _PATIENCE = 10
 
 def bare(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-
-
-def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
 
 
 def find_ours(optimizer: Optimizer | None) -> ClippingOptimizer | None:
@@ -42,13 +39,13 @@ def _inside(optimizer: Optimizer) -> Optimizer | None:
 
 def stepper_for(optimizer: Optimizer) -> "Stepper":
     if (ours := find_ours(optimizer)) is not None:
-        if set(parameters(ours)) != set(parameters(optimizer)):
+        if set(params_of(ours)) != set(params_of(optimizer)):
             raise ValueError(
                 f"{type(optimizer).__name__} steps more than the {type(ours).__name__} inside it. Return "
                 "each optimizer from configure_optimizers, and use manual optimization"
             )
         return (Sharded if isinstance(ours, DistributedFusedAdam) else Fused)(optimizer, ours)
-    if not any(param.dtype in (torch.float16, torch.bfloat16) for param in parameters(optimizer)):
+    if not any(param.dtype in (torch.float16, torch.bfloat16) for param in params_of(optimizer)):
         return InPlace(optimizer)
     if _inside(optimizer) is not None or isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
@@ -69,7 +66,7 @@ class Stepper:
 
     @property
     def device(self) -> torch.device:
-        return next((param.device for param in parameters(self.optimizer)), torch.device("cpu"))
+        return next((param.device for param in params_of(self.optimizer)), torch.device("cpu"))
 
     def ask_for_clip(self, value: float, by_value: bool) -> None:
         """For the next step. The tightest request holds."""
@@ -162,7 +159,7 @@ class InPlace(Stepper):
 
     def _gradients(self) -> list[Tensor]:
         grads = []
-        for param in parameters(self.optimizer):
+        for param in params_of(self.optimizer):
             if param.grad is not None and param.grad.is_sparse:
                 param.grad = param.grad.coalesce()
                 grads.append(param.grad.values())
@@ -220,10 +217,8 @@ class Fused(Stepper):
     @torch.no_grad()
     def _clip_values(self) -> Tensor:
         """Returns the norm from before."""
-        found, inverse = self.ours._gradients(), self._inverse()
-        scope = self.ours._parallelism.replicated_scope(found.params)
-        with self.ours._naming_errors(found.params, found.grads):
-            norm = self.ours._measure(found.grads, scope, LossScale(inverse, None, False))
+        inverse = self._inverse()
+        norm = self.ours._whole_norm(LossScale(inverse, None, False))
         self._clamp(1 / inverse)
         return norm
 

@@ -14,11 +14,12 @@ from torch.optim import Optimizer
 
 from nemo_optim.integrations.lightning import folders, shards
 from nemo_optim.integrations.lightning.precision import FusedPrecision
-from nemo_optim.integrations.lightning.steppers import bare, find_ours, parameters
+from nemo_optim.integrations.lightning.steppers import bare, find_ours
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel.buffers import broadcast_buffers
 from nemo_optim.parallel.gradients import reduce_data_parallel_grads
 from nemo_optim.parallel.model import ModelParallelism, group_size
+from nemo_optim.scaling.window import params_of
 
 _ONE_FILE = "Pass Zero2Strategy(sharded_checkpoints=False) to save single files"
 
@@ -89,7 +90,7 @@ class Zero2Strategy(DDPStrategy):
     ) -> Any:
         def then_reduce() -> Any:
             result = closure()
-            reduce_data_parallel_grads(parameters(optimizer))
+            reduce_data_parallel_grads(params_of(optimizer))
             return result
 
         reduces = isinstance(find_ours(optimizer), DistributedFusedAdam)

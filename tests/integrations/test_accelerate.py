@@ -179,6 +179,17 @@ def test_a_clip_asked_of_the_sharded_optimizer_too(own):
 
 
 @every_kind
+def test_another_optimizer_steps_between_an_unscale_and_a_backward_pass(kind):
+    first = Tiny(scaler=GradScaler("cpu", 1024.0))
+    second = Tiny(kind, first.accelerator)
+    first.backward(), second.backward()
+    first.accelerator.unscale_gradients()
+    assert first.step() == 5
+    second.backward()
+    assert second.step() == 10
+
+
+@every_kind
 def test_a_closure(kind):
     tiny = Tiny(kind)
     assert tiny.optimizer.step(lambda: tiny.backward() or "loss") == "loss"

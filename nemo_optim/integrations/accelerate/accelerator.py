@@ -95,9 +95,9 @@ class _Accelerator(DataParallelBatches):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._update_scale()
-        for wrapper in self._wrappers:
+        for wrapper in self._wrappers:  # first, as an update forgets who has unscaled
             wrapper._reopen_window()
+        self._update_scale()
         super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Params, max_norm: float, norm_type: float = 2) -> Tensor:

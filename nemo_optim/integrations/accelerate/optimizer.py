@@ -206,8 +206,8 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
             scaler._per_optimizer_states[id(self.optimizer)]["stage"] = OptState.STEPPED
 
     def _reopen_window(self) -> None:
-        """Scaled gradients are about to be added. Sharded ones are only ever noted as unscaled."""
-        if self.scaler is not None and not self._grid.sharded and is_unscaled(self.optimizer, self.scaler):
+        """Undo an unscale, as scaled gradients are about to be added."""
+        if self.scaler is not None and is_unscaled(self.optimizer, self.scaler):
             one = torch.ones((), dtype=torch.float32, device=self.optimizer._device)
             self.optimizer._unscale(self.scaler.scale(one))
             del self.scaler._per_optimizer_states[id(self.optimizer)]

@@ -10,13 +10,15 @@ from contextlib import contextmanager
 
 from nemo_optim.training.console import warn
 
-# The trainer uses neither apex's nor Transformer Engine's layers, nor CUDA graphs, and sends no telemetry.
+# The trainer uses neither apex's nor Transformer Engine's layers, nor CUDA graphs. It builds no
+# extension and sends no telemetry.
 _NOISE = (
     r"Transformer Engine and Apex are not installed"
     r"|Apex is not installed"
     r"|full scope is deprecated. Use empty cuda_graph_"
     r"|GPTModel IS DEPRECATED"
     r"|OneLogger: Setting error_handling_strategy"
+    r"|No CUDA runtime is found"
     r"|No exporters were provided"
 )
 # megatron-core calls these by their old names, which a user can do nothing about.
@@ -35,6 +37,7 @@ def import_quietly(modules: Iterable[str] = ("nemo.core.optim", "megatron.core.m
     # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
     if logging.lastResort is not None:
         logging.lastResort.addFilter(_is_signal)
+    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_signal)
     for module in modules:
         importlib.import_module(module)
 

@@ -39,6 +39,10 @@ class _PaddedGPT(GPTModel):
         )
         self.architecture = architecture
 
+    def _is_in_embd_group(self) -> bool:
+        """Both stages fill the tied embedding, so megatron-core need not copy it across, on a GPU."""
+        return False
+
     def compute_language_model_loss(self, labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         first = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
         # Autograd need not know, and would copy all the logits' gradient: at minus infinity it is 0 anyway.
@@ -121,9 +125,6 @@ def build_model(
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _LayerNorm
     attention = partial(_CausalAttention, architecture=architecture)
     layer.submodules.self_attention.submodules.core_attention = attention
-    # Both stages draw the tied embedding, so megatron-core need not copy it across, which it does on a GPU.
-    groups = ProcessGroupCollection.use_mpu_process_groups()
-    groups.embd = None
     layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=_LayerNorm)
     model = _PaddedGPT(
         config,
@@ -131,7 +132,7 @@ def build_model(
         transformer_layer_spec=layers,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        pg_collection=groups,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
     if shape.init_from is None:
         _initialise(model, shape)

@@ -2,6 +2,7 @@
 
 import math
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ KEYS = {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
 def test_loss_falls(train, precision):
-    run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2")
+    text = Path(__file__).parents[2] / "LICENSE"  # the built-in text differs from one Python to the next
+    run = train(
+        f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2", f"data.path='{text}'"
+    )
     assert run.metrics[0]["loss"] == pytest.approx(math.log(256), abs=0.2)
     assert run.metrics[-1]["val_loss"] < 3.6
 

@@ -52,9 +52,7 @@ def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint:
             "another exp_manager.explicit_log_dir."
         )
     if (source := new.pop("model.init_from")) not in (None, old.pop("model.init_from")):
-        warn(
-            f"the weights of model.init_from={source} are not loaded, as this run resumes from {folder}."
-        )
+        warn(f"the weights of model.init_from={source} are not loaded, as this run resumes from {folder}.")
     # Two optimizers' own options are not worth listing one by one.
     keys = [key for key in new | old if old["optim.name"] == new["optim.name"] or (key in old and key in new)]
     keys = [key for key in keys if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]

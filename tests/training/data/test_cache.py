@@ -56,7 +56,7 @@ def test_a_file_is_read_again_only_if_it_is_fresh_or_touched(tmp_path, monkeypat
 
 def test_a_file_that_changes_between_the_passes_leaves_no_tokens(tmp_path, monkeypatch, cache):
     path = write(tmp_path / "a.txt", TEXT)
-    monkeypatch.setattr(tokenising, "import_quietly", lambda: write(path, TEXT * 2))
+    monkeypatch.setattr(tokenising, "import_quietly", lambda _: write(path, TEXT * 2))
     assert "changed while" in refusal(path)
     assert not list(cache.glob("tokens/*/"))
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 HEAVY = {"nemo", "megatron", "hydra", "omegaconf", "lightning", "pytorch_lightning"}
+HEAVY |= {"accelerate", "hivemind", "transformers"}
 
 
 def loaded_by(code):

@@ -2,7 +2,6 @@
 
 import math
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +13,12 @@ KEYS = {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
-def test_loss_falls(train, precision):
-    text = Path(__file__).parents[2] / "LICENSE"  # the built-in text differs from one Python to the next
-    run = train(
-        f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2", f"data.path='{text}'"
-    )
+def test_loss_falls(train, tmp_path, precision):
+    # Not the built-in text, which differs from one Python to the next.
+    (tmp_path / "a.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in list(range(100)) * 5))
+    run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2", "data.path=a.txt")
     assert run.metrics[0]["loss"] == pytest.approx(math.log(256), abs=0.2)
-    assert run.metrics[-1]["val_loss"] < 3.6
+    assert run.metrics[-1]["val_loss"] < 2.5
 
 
 @pytest.mark.parametrize("name", sorted(AVAILABLE_OPTIMIZERS.keys() - NEED_APEX))

@@ -222,6 +222,12 @@ class ClippingOptimizer(UnscalingOptimizer):
         with self._naming_errors(found.params, found.grads):
             return self._kernels.measure(found.grads, [True] * len(found.grads), one).float().sqrt()
 
+    @torch.no_grad()
+    def _multiply(self, factor: Tensor) -> None:
+        """Move the gradients so far to another loss scale."""
+        for grad in self._gradients().grads:
+            grad.mul_(factor.to(grad.device))
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)

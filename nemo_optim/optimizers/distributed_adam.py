@@ -316,6 +316,12 @@ class DistributedFusedAdam(AdamBase):
         self._deferred.add_unscale(factor, self._reducer.version)
         return ~self.grad_norm(force=True).isfinite()
 
+    def _multiply(self, factor: Tensor) -> None:
+        self.grad_sync()
+        for grad in self._sharded.gradients()[1]:
+            grad.mul_(factor)
+        self._deferred.known_norm = None
+
     def _in_full(self, scale: LossScale) -> LossScale:
         """With what else the stored gradients need: an explicit unscale, and the mean over ranks."""
         return scale._replace(inverse=self._deferred.unscaled(scale.inverse) * self._reducer.factor)

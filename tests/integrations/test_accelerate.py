@@ -214,6 +214,21 @@ def test_two_optimizers_share_a_scale(scaler):
     assert accelerator.scaler.get_scale() == 8
 
 
+@every_kind
+@pytest.mark.parametrize("unscaled", [False, True])
+def test_gradients_that_wait_follow_the_scale_that_another_optimizer_moves(kind, unscaled):
+    first = Tiny(scaler=GradScaler("cpu", 8.0, growth_interval=1))
+    second = Tiny(kind, first.accelerator)
+    second.backward()
+    if unscaled:
+        first.accelerator.unscale_gradients(second.optimizer)
+    first.backward()
+    assert first.step() == 5
+    second.backward()
+    assert first.accelerator.scaler.get_scale() == 16
+    assert second.step() == 10
+
+
 def test_other_optimizers_and_accelerators_are_left_alone():
     class Own(Accelerator):
         def clip_grad_norm_(self, *args):

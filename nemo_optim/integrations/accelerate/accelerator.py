@@ -163,8 +163,17 @@ class _Accelerator(DataParallelBatches):
         """Catch up on an update that waited for a second optimizer, or whose window was dropped."""
         if self.scaler is None or not self.scaler.is_enabled():
             return
-        if any(has_stepped(self.scaler, wrapper.optimizer) for wrapper in self._wrappers):
-            self.scaler.update()
+        waiting = [wrapper for wrapper in self._wrappers if not has_stepped(self.scaler, wrapper.optimizer)]
+        if len(waiting) == len(self._wrappers):
+            return
+        for wrapper in waiting:
+            wrapper._reopen_window()
+        before = self.scaler.get_scale() if waiting else None
+        self.scaler.update()
+        # They may hold gradients from before, which their steps will divide by the new scale.
+        if before is not None and (change := self.scaler.get_scale() / before) != 1:
+            for wrapper in waiting:
+                wrapper.optimizer._multiply(torch.tensor(change))
 
     @contextmanager
     def _without_wrappers(self) -> Iterator[None]:

@@ -186,7 +186,7 @@ class AcceleratedOptimizer(accelerate.optimizer.AcceleratedOptimizer):
             self.optimizer.step()
             return
         if takeover.has_stepped(scaler, self.optimizer):
-            scaler.update()
+            self._accelerator._update_scale()
         if isinstance(scaler, grad_scaler.GradScaler):
             scaler.step(self.optimizer)
         else:  # torch's would do just this, with a FutureWarning

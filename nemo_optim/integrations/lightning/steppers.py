@@ -190,6 +190,9 @@ class Fused(Stepper):
         super().publish(norm, skipped)
         self.ours.last_step = self.optimizer.last_step  # type: ignore[attr-defined]
 
+    def multiply(self, factor: Tensor) -> None:
+        self.ours._multiply(factor)
+
     def _step(self, evaluate: Callable[[], tuple[Any, bool]], kwargs: dict[str, Any]) -> Any:
         result, any_gradients = evaluate()
         if not any_gradients:
@@ -251,10 +254,6 @@ class Sharded(Fused):
         if self.scale is not None:
             self.ours.unscale_grads(inv_scale=reciprocal(self.scale))
             self.scale = None
-
-    def multiply(self, factor: Tensor) -> None:
-        super().multiply(factor)
-        self.ours._deferred.known_norm = None
 
     def _step(self, evaluate: Callable[[], tuple[Any, bool]], kwargs: dict[str, Any]) -> Any:
         result = super()._step(evaluate, kwargs)

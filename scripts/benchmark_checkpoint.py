@@ -6,7 +6,6 @@ Memory is the process's resident set, as Linux reports it.
 """
 
 import argparse
-import ctypes
 import statistics
 import tempfile
 import time
@@ -25,7 +24,7 @@ from nemo_optim.training.main import CONF
 from nemo_optim.training.quiet import import_quietly
 from nemo_optim.training.run import open_trainer
 from nemo_optim.training.world import World
-from scripts.measuring import describe, peak_resident, reset_peak, resident
+from scripts.measuring import describe, peak_resident, reset_peak, resident, return_freed_memory
 
 CPU = torch.device("cpu")
 
@@ -74,7 +73,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
-    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: glibc returns freed tensors to the system
+    return_freed_memory()
     ConfigStore.instance().store(name="schema", node=Config)
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config = OmegaConf.to_object(

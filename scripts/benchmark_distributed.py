@@ -7,10 +7,8 @@ A timed step is a backward pass that only hands over ready gradients, then reduc
 """
 
 import argparse
-import ctypes
 import math
 import os
-import socket
 import tempfile
 from collections.abc import Callable
 
@@ -22,7 +20,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from nemo_optim import DistributedFusedAdam
-from scripts.measuring import describe, interleave, peak_resident, reset_peak, resident
+from nemo_optim.parallel.network import loopback
+from scripts.measuring import describe, interleave, peak_resident, reset_peak, resident, return_freed_memory
 from scripts.recipes import DTYPES, MAX_NORM, MODELS, SETTINGS, make_params, torch_best, torch_usual
 
 Step = Callable[[], object]
@@ -110,7 +109,7 @@ def speed(args: argparse.Namespace) -> None:
 
 def memory(args: argparse.Namespace) -> None:
     """Resident bytes, so that nothing can hide. Each gradient is allocated when backward reaches it."""
-    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: glibc returns freed tensors to the system
+    return_freed_memory()
     ranks, cap = dist.get_world_size(), args.bucket_cap_mb or 10
     options = {"grad_sync_dtype": "bf16", "bucket_cap_mb": cap}
     ours(Model("tiny", "bf16"), **options)()  # loads the compiler
@@ -134,9 +133,7 @@ def say(text: str) -> None:
 
 
 def run_rank(rank: int, size: int, folder: str, args: argparse.Namespace) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = next(
-        name for _, name in socket.if_nameindex() if name.startswith("lo")
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback()
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
     {"speed": speed, "memory": memory}[args.what](args)

@@ -1,5 +1,6 @@
 """Clocks and memory gauges for the benchmarks."""
 
+import ctypes
 import platform
 import statistics
 import time
@@ -62,3 +63,8 @@ def peak_resident() -> int:
 
 def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def return_freed_memory() -> None:
+    """So that the resident set shows what is in use."""
+    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # glibc's M_MMAP_THRESHOLD

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nemo_optim.parallel.network import loopback
 from nemo_optim.training import slurm
 from nemo_optim.training.config import PRECISIONS, Config
 from nemo_optim.training.world import World
@@ -50,11 +50,10 @@ def choose_interface(world: World) -> None:
     """Keep a job on one node on loopback. A user's choice stands wherever a launcher of theirs is in use."""
     if world.size > world.local_size:
         return
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     ours = world.size == 1 or world.store_file is not None  # Even a lone rank opens listening sockets.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if ours or name not in os.environ:
-            os.environ[name] = loopback
+            os.environ[name] = loopback()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import traceback
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from nemo_optim.parallel.network import loopback
 
 PATIENCE = 240
 
@@ -55,8 +56,7 @@ class Ranks:
 
 
 def _serve(pipe):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback()
     torch.set_num_threads(1)
     while True:
         try:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_optim.parallel.network import loopback
 from nemo_optim.training.groups import choose_interface
 from nemo_optim.training.world import World
 from tests.training.small import Layout, small_arguments
@@ -21,7 +22,7 @@ PATIENCE = 240
 SHAPE = ("model.num_layers=2", "model.global_batch_size=8")
 ENDLESS = ("trainer.devices=2", *SHAPE, "trainer.max_steps=1000000", "trainer.log_every_n_steps=1000000")
 INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+LOOPBACK = loopback()
 
 # torchrun's store would listen on every interface. It reuses a server that its process already has on its
 # port, so this gives it one on a socket of ours.

@@ -5,8 +5,8 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from nemo_optim.training.config import flatten
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.keys import flatten
 from nemo_optim.training.run_folder import digest
 from nemo_optim.training.yaml_files import SUFFIXES, read_yaml
 

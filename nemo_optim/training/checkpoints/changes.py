@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_optim.registry import OPTIMIZERS
-from nemo_optim.training.config import PRECISIONS, Config, flatten
+from nemo_optim.training.config import PRECISIONS, Config
 from nemo_optim.training.console import warn
 from nemo_optim.training.data.raw import is_raw
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.keys import flatten
 
 _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),

@@ -12,9 +12,9 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from nemo_optim.training.config import flatten
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.keys import flatten
 from nemo_optim.training.metrics import METRICS, RESUMES
 
 Column = NDArray[np.float64]

@@ -23,7 +23,12 @@ KINDS = {
 MEASURE = {"CHUNK": 1 << 16, "BLOCK": 4096}
 DECIDE = {"BLOCK": 256}
 UPDATE = {"CHUNK": 1 << 14, "BLOCK": 1024}
-OPTIONS = {"num_warps": 2 if torch.version.hip else 4, "enable_fp_fusion": False}
+VENDOR_OPTIONS = {
+    # Given no limit, some releases of ptxas spill a register or two to fit more programs at once.
+    "cuda": {"num_warps": 4, "maxnreg": 128},
+    "hip": {"num_warps": 2},
+}
+OPTIONS = VENDOR_OPTIONS["hip" if torch.version.hip else "cuda"] | {"enable_fp_fusion": False}
 """Without fused multiply-adds, the update has the same bits as on the CPU."""
 
 

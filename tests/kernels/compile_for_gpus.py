@@ -34,7 +34,9 @@ def compile_every_variant(target):
             get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
         )
     )
-    found, options = {}, triton_backend.OPTIONS | {"num_warps": 128 // target.warp_size}
+    vendors = triton_backend.VENDOR_OPTIONS
+    shared = {key: value for key, value in triton_backend.OPTIONS.items() if key not in vendors["cuda"]}
+    found, options = {}, shared | vendors[target.backend]
     for variant in VARIANTS:
         weight, master, grad, moment = (torch.zeros(1, dtype=dtype) for dtype in variant)
         labels = {"measure": f"measure {name(variant[2:3])}", "update": f"update {name(variant)}"}

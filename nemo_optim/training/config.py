@@ -19,6 +19,7 @@ PRECISIONS = {
     "bf16": "bf16",
     "bf16-mixed": "bf16",
 }
+REDUCE_GRADS = ("auto", "per_step", "per_micro_batch")
 # The back ends count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
 _TIMEOUT_MINUTES = (0.001, 30000)
 
@@ -32,6 +33,7 @@ class TrainerConfig:
     num_nodes: int | None = None
     distributed_timeout_minutes: float = 10.0
     gradient_clip_val: float | None = 1.0
+    reduce_grads: str = "auto"
     log_every_n_steps: int = 10
     val_check_interval: int = 100
     limit_val_batches: int = 10
@@ -150,6 +152,10 @@ def _check_trainer(trainer: TrainerConfig) -> None:
         _require_at_least(f"trainer.{key}", getattr(trainer, key), 1)
     _require_at_least("trainer.limit_val_batches", trainer.limit_val_batches, 0, " (0 turns validation off)")
     _require_limit("trainer.gradient_clip_val", trainer.gradient_clip_val)
+    if trainer.reduce_grads not in REDUCE_GRADS:
+        raise ConfigError(
+            f"trainer.reduce_grads={trainer.reduce_grads} is not known. Use {', '.join(REDUCE_GRADS)}."
+        )
     if trainer.devices is not None:
         _require_at_least("trainer.devices", trainer.devices, 1)
     if not _TIMEOUT_MINUTES[0] <= trainer.distributed_timeout_minutes <= _TIMEOUT_MINUTES[1]:

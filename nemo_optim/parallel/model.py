@@ -35,6 +35,17 @@ def group_rank(group: ProcessGroup | None) -> int:
     return 0 if group is None else group.rank()
 
 
+def backend_for(group: ProcessGroup | None, device_type: str) -> str | None:
+    """The name of the backend that carries this group's tensors on that type of device, or None if none does.
+
+    `dist.get_backend` cannot tell: it says "undefined" after a plain `init_process_group()`.
+    """
+    if group is None:
+        return None
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return backends.get(device_type)
+
+
 def check_group(name: str, group: object) -> None:
     if group is not None and not isinstance(group, ProcessGroup):
         raise ValueError(f"{name} must be a process group that this rank belongs to, not {group!r}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -78,6 +78,7 @@ class DistributedFusedAdam(AdamBase):
         tensor_parallel_group: ProcessGroup | None = None,
         backend: str = "auto",
         offload_fraction: float = 0.0,
+        param_sync_lookahead: int | None = None,
     ) -> None:
         self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
         moments = options.read_moment_dtype(dtype)
@@ -85,6 +86,7 @@ class DistributedFusedAdam(AdamBase):
         self._param_sync_dtype = options.read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
         capacity = bucket_bytes(bucket_cap_mb) // wire.itemsize
         offload = options.read_offload(offload_fraction, capturable)
+        lookahead = options.read_lookahead(param_sync_lookahead)
         options.check_flags(
             average_grad_sync=average_grad_sync,
             overlap_grad_sync=overlap_grad_sync,
@@ -108,12 +110,15 @@ class DistributedFusedAdam(AdamBase):
             distributed_size,
         )
         self._data.check_apart(self._parallelism)
-        agreed = moments, wire, capacity, masters, bool(average_grad_sync), bool(overlap_grad_sync)
+        agreed = moments, wire, capacity, masters, bool(average_grad_sync), bool(overlap_grad_sync), lookahead
         self._data.check_alike((agreed, self._data.dense.size), self._device)
         self._layout = BucketLayout(self._data, capacity, self._device)
-        self._reducer = GradientReducer(self._layout, wire, average_grad_sync, overlap_grad_sync)
+        self._gatherer, self._overlap_param_sync = WeightGatherer(lookahead), overlap_param_sync
+        self._reducer = GradientReducer(
+            self._layout, wire, average_grad_sync, overlap_grad_sync, self._gatherer.start_remaining
+        )
         self._sharded = ShardedState(self._reducer, self._kernels, moments, masters, offload)
-        self._gatherer, self._overlap_param_sync = WeightGatherer(), overlap_param_sync
+        self.grad_sync_dtype, self.distributed_size = wire, self._data.dense.size
         self._deferred = Deferred()
         self._take_on(list(self._params()))
         self._built = True
@@ -157,13 +162,14 @@ class DistributedFusedAdam(AdamBase):
 
     def grad_sync(self) -> None:
         """Reduce whatever gradients are outstanding. The methods that need it call it."""
-        self._data.check_apart(self._parallelism)
-        self._follow_groups()
-        if self._reducer.listen():
-            self._warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
-        with stepping(), self._naming_errors():
+        with self._reducing():
             self._reducer.sync()
             self._sharded.allocate()
+
+    def try_grad_sync(self, params: Params) -> None:
+        """Reduce the buckets that hold these parameters now, as a backward pass outside `no_sync` would."""
+        with self._reducing():
+            self._reducer.sync_early(self._own(params))
 
     def param_sync(self) -> None:
         """Wait for an overlapped gather of the weights."""
@@ -234,6 +240,7 @@ class DistributedFusedAdam(AdamBase):
             weights = self._sharded.flat_weights()
             groups = {p: index for index, group in enumerate(self.param_groups) for p in group["params"]}
             self._sharded.update(weights, groups, self._hypers(), verdict)
+            self._reducer.slices.end_step()
             self._publish(norm, verdict.skipped, scale, grad_scaler)
             self._gather(weights, self._overlap_param_sync)
         self._deferred.stepped = True
@@ -285,6 +292,15 @@ class DistributedFusedAdam(AdamBase):
         shard_format.load(self._sharded, saved.state, whole="shard" not in state_dict)
         if self.capturable:  # a replay would not convert masters of the other form
             self._gather(self._sharded.flat_weights(), overlap=False)
+
+    @contextmanager
+    def _reducing(self) -> Iterator[None]:
+        self._data.check_apart(self._parallelism)
+        self._follow_groups()
+        if self._reducer.listen():
+            self._warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
+        with stepping(), self._naming_errors():
+            yield
 
     def _follow_groups(self) -> None:
         """Take on what was assigned to `param_groups`, as Lightning's fine-tuning does when it resumes."""

@@ -1,7 +1,7 @@
 """Reading the distributed Adam's options, which configs spell in several ways."""
 
 import warnings
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 
@@ -43,6 +43,14 @@ def read_offload(offload_fraction: float, capturable: bool) -> float:
     if offload_fraction and capturable:
         raise ValueError("offload_fraction steps on the host, which capturable=True forbids. Give only one")
     return float(offload_fraction)
+
+
+def read_lookahead(value: int | None) -> int | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < 1):
+        raise ValueError(
+            f"param_sync_lookahead must be a number of buckets, 1 or more, or None, not {value!r}"
+        )
+    return value if value is None else int(value)
 
 
 def check_state_device(device: torch.device | str | None, home: torch.device) -> None:

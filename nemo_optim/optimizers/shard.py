@@ -24,13 +24,14 @@ class Shard:
     def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
         self.grads = self._cut(grads)
-        self.steps = self._empty(bucket.slots, torch.float32).zero_()
-        """One count a segment."""
+        self.steps = self._empty(len(bucket.fragments), torch.float32).zero_()
+        """One step count for each parameter of the bucket. Only those of this rank's fragments advance."""
+        rows = {param: row for row, param in enumerate(bucket.params)}
+        self.own_steps = [self.steps[rows[fragment.param]] for fragment in bucket.own]
         dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
         dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
         self._pieces = {name: self._cut(flat) for name, flat in self._state.items()}
-        self._counts = self.steps.unbind()
         self._foreign: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -44,9 +45,12 @@ class Shard:
         tensors = self.tensors().items()
         return [
             Piece(
-                segment.param, segment.offset, step, {name: segment.of_slice(flat) for name, flat in tensors}
+                fragment.param,
+                fragment.offset,
+                step,
+                {name: fragment.of_buffer(flat) for name, flat in tensors},
             )
-            for segment, step in zip(self.bucket.own, self._counts, strict=False)
+            for fragment, step in zip(self.bucket.own, self.own_steps, strict=True)
         ]
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:
@@ -65,17 +69,17 @@ class Shard:
     def adopt_masters(self, weights: FlatWeights) -> None:
         for flat in self._foreign.values():
             assert self.master_key is not None
-            for segment, master in zip(self.bucket.own, self._pieces[self.master_key], strict=True):
-                weight = segment.of_param(weights[segment.param])
-                master.copy_(convert_master(weight, segment.of_slice(flat), self.master_key))
+            for fragment, master in zip(self.bucket.own, self._pieces[self.master_key], strict=True):
+                weight = fragment.of_param(weights[fragment.param])
+                master.copy_(convert_master(weight, fragment.of_buffer(flat), self.master_key))
         self._foreign = {}
 
     def add_rows(
-        self, batch: Batch, weights: FlatWeights, used: list[bool], groups: dict[Tensor, int]
+        self, batch: Batch, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]
     ) -> None:
-        for row, segment in enumerate(self.bucket.own):
-            if used[row]:
-                self._add_row(batch, row, segment.of_param(weights[segment.param]), self.grads[row], groups)
+        for row, fragment in enumerate(self.bucket.own):
+            if fragment.param in used:
+                self._add_row(batch, row, fragment.of_param(weights[fragment.param]), self.grads[row], groups)
 
     def _add_row(
         self, batch: Batch, row: int, weight: Tensor, grad: Tensor, groups: dict[Tensor, int]
@@ -85,12 +89,12 @@ class Shard:
         batch.exp_avgs.append(self._pieces["exp_avg"][row])
         batch.exp_avg_sqs.append(self._pieces["exp_avg_sq"][row])
         batch.masters.append(self._pieces[self.master_key][row] if self.master_key else weight)
-        batch.steps.append(self._counts[row])
+        batch.steps.append(self.own_steps[row])
         batch.groups.append(groups[self.bucket.own[row].param])
         batch.offsets.append(self.bucket.own[row].offset)
 
     def _cut(self, flat: Tensor) -> list[Tensor]:
-        return [segment.of_slice(flat) for segment in self.bucket.own]
+        return [fragment.of_buffer(flat) for fragment in self.bucket.own]
 
     def _blank(self, name: str, dtype: torch.dtype) -> Tensor:
         return self._empty(self.bucket.width, dtype).fill_(BLANKS.get(name, 0))
@@ -113,12 +117,12 @@ class HostShard(Shard):
         self._host_grads = self._cut(self._empty(bucket.width, grads.dtype).zero_())
         self._host_weights = self._cut(self._empty(bucket.width, bucket.dtype).zero_())
 
-    def fetch(self, weights: FlatWeights, used: list[bool], groups: dict[Tensor, int]) -> "Visit":
+    def fetch(self, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]) -> "Visit":
         """Start the copies to the host."""
         batch, homes = Batch.empty(), []
-        for row, segment in enumerate(self.bucket.own):
-            if used[row]:
-                homes.append(segment.of_param(weights[segment.param]))
+        for row, fragment in enumerate(self.bucket.own):
+            if fragment.param in used:
+                homes.append(fragment.of_param(weights[fragment.param]))
                 weight = self._host_weights[row].copy_(homes[-1], non_blocking=True)
                 self._add_row(batch, row, weight, self._host_grads[row].copy_(self.grads[row], True), groups)
         on_gpu = self._device.type == "cuda"

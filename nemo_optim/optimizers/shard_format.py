@@ -1,7 +1,7 @@
 """Sharded state to and from state dicts.
 
 The whole state is format 1 as `state_format.py` describes it. One rank's shard has the same keys, but each
-tensor is flat and holds only that rank's segments, end to end, and a top-level `shard` says which they are.
+tensor is flat and holds only that rank's fragments, end to end, and a top-level `shard` says which they are.
 """
 
 from collections import defaultdict
@@ -15,8 +15,8 @@ from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.optimizers.sharded_state import ShardedState
 from nemo_optim.optimizers.state_format import SavedAdam, check_shape, check_version, pair_up, read_adam
-from nemo_optim.parallel.buckets import BucketLayout, Segment
-from nemo_optim.parallel.collectives import gather_rows
+from nemo_optim.parallel.buckets import BucketLayout, Fragment
+from nemo_optim.parallel.collectives import gather_flat
 from nemo_optim.parallel.model import group_rank, group_size
 
 Entries = dict[Tensor, dict[str, Any]]
@@ -27,16 +27,16 @@ def save_whole(state: ShardedState, keep: bool) -> Entries:
     entries: Entries = defaultdict(dict)
     for shard in state.shards:
         bucket = shard.bucket
-        counts = gather_rows(shard.steps, bucket.sharding, state.layout.device)
+        counts = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(bucket.sharding.size, -1)
         for name, flat in shard.tensors().items():
-            rows = gather_rows(flat, bucket.sharding, state.layout.device)
-            for segments, row, steps in zip(bucket.slices, rows, counts, strict=True):
-                for segment, step in zip(segments, steps, strict=False):
-                    if keep and step > 0:
-                        entry = entries[segment.param]
-                        if name not in entry:
-                            entry.update({"step": step.clone(), name: row.new_empty(segment.param.shape)})
-                        segment.of_param(entry[name].view(-1)).copy_(segment.of_slice(row))
+            whole = gather_flat(flat, bucket.sharding, state.layout.device)
+            for index, fragment in enumerate(bucket.fragments):
+                step = counts[fragment.start // bucket.width, index]  # from the rank where it begins
+                if keep and step > 0:
+                    entry = entries[fragment.param]
+                    if name not in entry:
+                        entry.update({"step": step.clone(), name: whole.new_empty(fragment.param.shape)})
+                    fragment.of_param(entry[name].view(-1)).copy_(fragment.of_buffer(whole))
     for param, entry in entries.items():
         if "master" in entry and (blank := entry["master"].isnan()).any():
             entry["master"] = torch.where(blank, param.detach().to("cpu", torch.float32), entry["master"])
@@ -48,12 +48,13 @@ def save_shard(state: ShardedState) -> Entries:
     pieces: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
     counts: dict[Tensor, Tensor] = {}
     for shard in state.shards:
-        counts.update(zip((segment.param for segment in shard.bucket.own), shard.steps.cpu(), strict=False))
+        steps = dict(zip(shard.bucket.params, shard.steps.cpu(), strict=True))
+        counts.update((fragment.param, steps[fragment.param]) for fragment in shard.bucket.own)
         for name, flat in shard.tensors().items():
             for param in shard.bucket.params:
                 pieces[param].setdefault(name, [flat[:0]])
-            for segment in shard.bucket.own:
-                pieces[segment.param][name].append(segment.of_slice(flat))
+            for fragment in shard.bucket.own:
+                pieces[fragment.param][name].append(fragment.of_buffer(flat))
     return {
         param: {"step": counts.get(param, torch.zeros((), dtype=torch.float32, device="cpu")).clone()}
         | {name: torch.cat(parts).cpu() for name, parts in named.items()}
@@ -116,22 +117,22 @@ def load(state: ShardedState, entries: Entries, whole: bool) -> None:
     read: dict[Tensor, int] = defaultdict(int)
     for shard in state.shards:
         tensors = shard.reset(forms.get(shard.bucket.dtype))
-        for row, segment in enumerate(shard.bucket.own):
-            if (entry := entries.get(segment.param)) is None:
+        for fragment, step in zip(shard.bucket.own, shard.own_steps, strict=True):
+            if (entry := entries.get(fragment.param)) is None:
                 continue
-            source = segment if whole else segment._replace(offset=read[segment.param])
-            read[segment.param] += segment.size
-            shard.steps[row] = entry["step"]
+            source = fragment if whole else fragment._replace(offset=read[fragment.param])
+            read[fragment.param] += fragment.size
+            step.fill_(entry["step"])
             for name, flat in tensors.items():
-                if (piece := _piece(entry, name, source, segment)) is not None:
-                    segment.of_slice(flat).copy_(piece)
+                if (piece := _piece(entry, name, source, fragment)) is not None:
+                    fragment.of_buffer(flat).copy_(piece)
 
 
-def _piece(entry: dict[str, Any], name: str, source: Segment, segment: Segment) -> Tensor | None:
+def _piece(entry: dict[str, Any], name: str, source: Fragment, fragment: Fragment) -> Tensor | None:
     if name in entry:
         return source.of_param(entry[name].reshape(-1))
-    if name in MASTER_KEYS and "remainder" in entry and segment.param.dtype == torch.bfloat16:
-        weight = segment.of_param(segment.param.detach().reshape(-1))
+    if name in MASTER_KEYS and "remainder" in entry and fragment.param.dtype == torch.bfloat16:
+        weight = fragment.of_param(fragment.param.detach().reshape(-1))
         return read_master(weight, source.of_param(entry["remainder"].reshape(-1)).to(weight.device))
     return None
 
@@ -146,9 +147,9 @@ def _position(layout: BucketLayout) -> dict[str, int]:
 
 
 def _own_ranges(layout: BucketLayout) -> dict[Tensor, list[list[int]]]:
-    """The offset and size of each of this rank's segments."""
+    """The offset and size of each of this rank's fragments."""
     ranges = defaultdict(list)
     for bucket in layout.buckets:
-        for segment in bucket.own:
-            ranges[segment.param].append([segment.offset, segment.size])
+        for fragment in bucket.own:
+            ranges[fragment.param].append([fragment.offset, fragment.size])
     return dict(ranges)

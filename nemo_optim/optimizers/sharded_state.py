@@ -30,7 +30,7 @@ class ShardedState:
         total = sum(shard.bucket.width for shard in self.shards)
         on_host = sum(shard.bucket.width for shard in self.shards if isinstance(shard, HostShard))
         for bucket in self.layout.buckets[len(self.shards) :]:
-            parts = bucket, self._reducer.slice_of(bucket), self._moments, self.masters.key(bucket.dtype)
+            parts = bucket, self._reducer.slices[bucket], self._moments, self.masters.key(bucket.dtype)
             total += bucket.width
             if on_host + bucket.width / 2 <= self._offload * total:
                 self.shards.append(HostShard(*parts, self._kernels.backend))
@@ -40,7 +40,7 @@ class ShardedState:
 
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's pieces of the reduced gradients, after the parameters that they belong to."""
-        params = [segment.param for shard in self.shards for segment in shard.bucket.own]
+        params = [fragment.param for shard in self.shards for fragment in shard.bucket.own]
         return params, Surveyed(grad for shard in self.shards for grad in shard.grads)
 
     def flat_weights(self) -> FlatWeights:
@@ -54,7 +54,7 @@ class ShardedState:
         self, weights: FlatWeights, groups: dict[Tensor, int], hypers: Tensor, verdict: Verdict
     ) -> None:
         """The device steps its shards while the host steps the others."""
-        used = {shard: self._reducer.used(shard.bucket) for shard in self.shards}
+        used = self._reducer.find_used()
         batch, visits = Batch.empty(), []
         if any(isinstance(shard, HostShard) for shard in self.shards):
             # Read now, because a read would later wait for all the copies.
@@ -63,9 +63,9 @@ class ShardedState:
                 return
         for shard in self.shards:
             if isinstance(shard, HostShard):
-                visits.append(shard.fetch(weights, used[shard], groups))
+                visits.append(shard.fetch(weights, used, groups))
             else:
-                shard.add_rows(batch, weights, used[shard], groups)
+                shard.add_rows(batch, weights, used, groups)
         self._kernels.update(batch, hypers, verdict)
         for visit in visits:
             visit.update_and_return(*on_host)

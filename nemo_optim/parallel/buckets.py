@@ -17,45 +17,65 @@ ALIGNMENT = 8
 """Parameters and slices start at multiples of this many elements, which keeps 16-byte accesses possible."""
 
 
-class Segment(NamedTuple):
-    """The part of one parameter, counted in row-major order, that lies in one slice."""
+class Fragment(NamedTuple):
+    """A run of one parameter's elements, in row-major order, within a bucket or within one slice of it."""
 
     param: Tensor
     offset: int
     """Of its first element, in the parameter."""
     start: int
-    """Of its first element, in the slice."""
+    """Of its first element, in the bucket or slice."""
     size: int
 
     def of_param(self, flat: Tensor) -> Tensor:
         return flat[self.offset : self.offset + self.size]
 
-    def of_slice(self, flat: Tensor) -> Tensor:
+    def of_buffer(self, flat: Tensor) -> Tensor:
         return flat[self.start : self.start + self.size]
 
 
 @dataclass(eq=False)
 class Bucket:
+    """Parameters laid end to end, and cut into one equal slice for each rank.
+
+    Only the fragments are stored, so nothing here grows with the number of ranks.
+    """
+
     sharding: Sharding
     dtype: torch.dtype
     late: bool
     """Whether its gradients wait for the step, instead of being reduced during backward."""
     width: int
     """Elements in each slice, with padding."""
-    slices: list[list[Segment]]
+    fragments: list[Fragment]
+    """At most one for each parameter."""
 
-    @property
-    def own(self) -> list[Segment]:
-        return self.slices[self.sharding.rank]
+    @cached_property
+    def size(self) -> int:
+        return self.width * self.sharding.size
 
     @cached_property
     def params(self) -> list[Tensor]:
-        return list(dict.fromkeys(segment.param for segments in self.slices for segment in segments))
+        return [fragment.param for fragment in self.fragments]
 
     @cached_property
-    def slots(self) -> int:
-        """Room for one number a segment, in any slice."""
-        return _round_up(max(map(len, self.slices)), ALIGNMENT)
+    def own(self) -> list[Fragment]:
+        return self.fragments_of(self.sharding.rank)
+
+    @cached_property
+    def padding(self) -> list[slice]:
+        ends = [fragment.start + fragment.size for fragment in self.fragments]
+        starts = [*(fragment.start for fragment in self.fragments[1:]), self.size]
+        return [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
+
+    def fragments_of(self, rank: int) -> list[Fragment]:
+        """The parts of the fragments that lie in one rank's slice."""
+        low, high, found = rank * self.width, (rank + 1) * self.width, []
+        for param, offset, start, size in self.fragments:
+            first, end = max(start, low), min(start + size, high)
+            if first < end:
+                found.append(Fragment(param, offset + first - start, first - low, end - first))
+        return found
 
 
 def keeps_whole_gradient(param: Tensor) -> bool:
@@ -77,6 +97,8 @@ class BucketLayout:
         self.buckets: list[Bucket] = []
         self.history: list[list[Tensor]] = []
         """What each call placed. Repeating the calls repeats the layout."""
+        self.places: dict[Tensor, list[tuple[Bucket, Fragment]]] = {}
+        """Each parameter's fragments, with their buckets."""
         self._placed: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
 
     def __contains__(self, param: Tensor) -> bool:
@@ -85,7 +107,7 @@ class BucketLayout:
     def copy(self) -> "BucketLayout":
         twin = BucketLayout(self.data, self.capacity, self.device)
         twin.params, twin.buckets, twin.history = list(self.params), list(self.buckets), list(self.history)
-        twin._placed = dict(self._placed)
+        twin.places, twin._placed = dict(self.places), dict(self._placed)
         return twin
 
     def place_trainable(self) -> None:
@@ -100,6 +122,7 @@ class BucketLayout:
         if not new:
             return
         device, kinds = self.device if self._placed else new[0].device, defaultdict(list)
+        self.data.check_device(device)
         for param in new:
             check_weight(param)
             if param.device != device:
@@ -110,8 +133,10 @@ class BucketLayout:
             apart = id(param) if _is_tied(param) else None
             kinds[self.data.sharding(param), param.dtype, keeps_whole_gradient(param), apart].append(param)
         for (sharding, dtype, late, _), members in kinds.items():
-            for width, slices in _cut(members, sharding.size, self.capacity):
-                self.buckets.append(Bucket(sharding, dtype, late, width, slices))
+            for width, fragments in _cut(members, sharding.size, self.capacity):
+                self.buckets.append(bucket := Bucket(sharding, dtype, late, width, fragments))
+                for fragment in fragments:
+                    self.places.setdefault(fragment.param, []).append((bucket, fragment))
         self.device = device
         self.history.append(new)
         self._placed.update((param, (param.shape, param.dtype)) for param in new)
@@ -126,25 +151,26 @@ class BucketLayout:
                 )
 
 
-def _cut(params: list[Tensor], ranks: int, capacity: int) -> Iterator[tuple[int, list[list[Segment]]]]:
-    """Lay parameters end to end, and cut the line into buckets. Only the last is not full."""
+def _cut(params: list[Tensor], ranks: int, capacity: int) -> Iterator[tuple[int, list[Fragment]]]:
+    """Lay parameters end to end, and cut the line into buckets. Only the last is not full.
+
+    A saved shard holds what this gives its rank, so the result must stay the same in every release.
+    """
     left = sum(_round_up(param.numel(), ALIGNMENT) for param in params)
     index = offset = 0
     while left > 0:
         width = min(
             max(capacity // ranks // ALIGNMENT, 1) * ALIGNMENT, _round_up(-(-left // ranks), ALIGNMENT)
         )
-        slices: list[list[Segment]] = [[] for _ in range(ranks)]
-        for segments in slices:
-            start = 0
-            while start < width and index < len(params):
-                size = min(params[index].numel() - offset, width - start)
-                segments.append(Segment(params[index], offset, start, size))
-                start, offset = start + _round_up(size, ALIGNMENT), offset + size
-                if offset == params[index].numel():
-                    index, offset = index + 1, 0
+        fragments, start = [], 0
+        while start < width * ranks and index < len(params):
+            size = min(params[index].numel() - offset, width * ranks - start)
+            fragments.append(Fragment(params[index], offset, start, size))
+            start, offset = start + _round_up(size, ALIGNMENT), offset + size
+            if offset == params[index].numel():
+                index, offset = index + 1, 0
         left -= width * ranks
-        yield width, slices
+        yield width, fragments
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -1,12 +1,11 @@
-"""Reducing and gathering one bucket, by the route that suits the group.
+"""Reduces and gathers one bucket, by the route that suits the group.
 
-NCCL has its own reduce-scatter and all-gather. gloo's are several times slower than plain messages between
-each pair of ranks, with a local sum. Those also let a large piece travel from and to where it lies.
+NCCL has its own reduce-scatter and all-gather, which take the whole bucket in one call. gloo's are several
+times slower than plain messages between each pair of ranks, with a local sum.
 """
 
 from collections.abc import Callable, Mapping
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,15 +13,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_optim.kernels.pages import with_huge_pages
-from nemo_optim.parallel.buckets import Bucket, Segment
+from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.data import Sharding
-from nemo_optim.parallel.model import group_size
+from nemo_optim.parallel.model import backend_for
 
 Finish = Callable[[], object]
 """Waits for a collective, and puts its result in place. On NCCL only the current stream waits."""
 
 _LARGE = 1 << 15
-"""Elements that make a piece worth a message of its own."""
+"""Elements that make a weight worth a message of its own."""
 _TAG = 0x4E4F
 """Keeps our messages apart from the caller's."""
 # torch 2.13 renamed these two.
@@ -33,126 +32,67 @@ _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "al
 
 
 def uses_messages(group: ProcessGroup | None, device: torch.device) -> bool:
-    return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group)
+    return device.type == "cpu" and backend_for(group, "cpu") == "gloo"
 
 
-class Scratch:
-    """Lends out buffers. On a CPU it keeps them, because new pages cost more than the copy into them."""
+class BufferPool:
+    """Lends out flat buffers. On a CPU it keeps them, because new pages cost more than the copy into them."""
 
     def __init__(self) -> None:
         self._free: list[Tensor] = []
 
-    def take(self, rows: int, like: Tensor) -> Tensor:
-        """Rows that are each like a flat tensor."""
+    def take(self, size: int, like: Tensor) -> Tensor:
         if not like.is_cpu:
-            return like.new_empty(rows, len(like))
+            return like.new_empty(size)
         self._free.sort(key=Tensor.numel)
-        index = next((i for i, buffer in enumerate(self._free) if len(buffer) >= rows * like.nbytes), None)
+        nbytes = size * like.itemsize
+        index = next((i for i, buffer in enumerate(self._free) if len(buffer) >= nbytes), None)
         if index is None:
             del self._free[-1:]  # so that no more are kept than were ever in use at once
-            return with_huge_pages(like.new_empty(rows, len(like)))
-        return self._free.pop(index)[: rows * like.nbytes].view(like.dtype).view(rows, -1)
+            return with_huge_pages(like.new_empty(size))
+        return self._free.pop(index)[:nbytes].view(like.dtype)
 
     def give_back(self, buffer: Tensor) -> None:
         if buffer.is_cpu:
             self._free.append(buffer.new_empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()))
 
 
-class Contribution(NamedTuple):
-    """Our gradients for a bucket. A rank's row is its slice, then a 1 for each segment that we have."""
-
-    bucket: Bucket
-    grads: Mapping[Tensor, Tensor | None]
-    """Flat."""
-    factor: float
-
-    def pack(self, rank: int, row: Tensor, leave_large: bool = False) -> dict[int, Tensor]:
-        """Write a row. Returns the pieces that were left where they lie, by their start."""
-        flags, left = row[self.bucket.width :].fill_(1), {}
-        places, pieces = [], []
-        for index, segment in enumerate(self.bucket.slices[rank]):
-            if (grad := self.grads[segment.param]) is None:
-                segment.of_slice(row).zero_()
-                flags[index].zero_()
-            elif leave_large and _is_large(segment) and grad.dtype == row.dtype and self.factor == 1:
-                left[segment.start] = segment.of_param(grad)
-            else:
-                places.append(segment.of_slice(row))
-                pieces.append(segment.of_param(grad))
-        if places:
-            torch._foreach_copy_(
-                places, pieces if self.factor == 1 else torch._foreach_mul(pieces, self.factor)
-            )
-        return left
-
-    def spans(self, rank: int) -> list[slice]:
-        """How a row is cut into messages: each large segment, each run of small ones, and the flags."""
-        spans = [slice(self.bucket.width, None)]
-        for large, members in groupby(self.bucket.slices[rank], _is_large):
-            for run in [[segment] for segment in members] if large else [list(members)]:
-                spans.append(slice(run[0].start, run[-1].start + run[-1].size))
-        return spans
-
-    def messages(self, rank: int, spare_row: Tensor) -> list[Tensor]:
-        left = self.pack(rank, spare_row, leave_large=True)
-        return [left.get(span.start, spare_row[span]) for span in self.spans(rank)]
-
-
-def start_reduce(contribution: Contribution, total: Tensor, add: bool, scratch: Scratch) -> Finish:
-    """Sum all ranks' rows for this rank, and write the result to `total` or add it."""
-    sharding, borrowed = contribution.bucket.sharding, []
-
-    def borrow(rows: int) -> Tensor:
-        borrowed.append(scratch.take(rows, total))
-        return borrowed[-1]
-
-    result = borrow(1)[0] if add else total
+def start_reduce(whole: Tensor, total: Tensor, add: bool, sharding: Sharding, pool: BufferPool) -> Finish:
+    """Sum this rank's slice of every rank's bucket `whole`, and write the result to `total` or add it."""
+    result = pool.take(len(total), total) if add else total
     complete: Finish = tuple
     if sharding.size == 1:
-        contribution.pack(0, result)
+        result.copy_(whole)
     elif uses_messages(sharding.group, total.device):
-        complete = _exchange(contribution, result, borrow)
+        complete = _exchange(whole.view(sharding.size, -1), result, sharding, pool)
     else:
-        rows = borrow(sharding.size).zero_()  # NCCL can be told to check for NaN, in padding too
-        for rank, row in enumerate(rows):
-            contribution.pack(rank, row)
-        complete = _reduce_scatter(result, rows.view(-1), group=sharding.group, async_op=True).wait
+        complete = _reduce_scatter(result, whole, group=sharding.group, async_op=True).wait
 
     def finish() -> None:
         complete()
-        if group_size(sharding.replicas) > 1:
-            dist.all_reduce(result, group=sharding.replicas)
         if add:
             total.add_(result)
-        for buffer in borrowed:
-            scratch.give_back(buffer)
+            pool.give_back(result)
 
     return finish
 
 
-def _exchange(contribution: Contribution, result: Tensor, borrow: Callable[[int], Tensor]) -> Finish:
+def _exchange(slices: Tensor, result: Tensor, sharding: Sharding, pool: BufferPool) -> Finish:
     """An all-to-all and a sum. torch adds 16-bit numbers in fp32, so either sum below rounds only once."""
-    sharding, works = contribution.bucket.sharding, []
-    me, spans = sharding.rank, contribution.spans(sharding.rank)
-    others, rows = _others(sharding), borrow(sharding.size)
-    inboxes = [result] if len(others) == 1 else [rows[rank] for rank in others]
-    spares = [rows[others[0]]] if len(others) == 1 else list(borrow(len(others)))
-    for rank, inbox in zip(others, inboxes, strict=True):
-        works += [_receive(inbox[span], rank, sharding) for span in spans]
-    for rank, spare in zip(others, spares, strict=True):
-        works += [_send(message, rank, sharding) for message in contribution.messages(rank, spare)]
-    if len(others) == 1:
-        own = contribution.messages(me, rows[me])
-    else:
-        contribution.pack(me, rows[me])
+    others, own = _others(sharding), slices[sharding.rank]
+    inbox = None if len(others) == 1 else pool.take(slices.numel(), slices).view_as(slices)
+    works = [_receive(result if inbox is None else inbox[rank], rank, sharding) for rank in others]
+    works += [_send(slices[rank], rank, sharding) for rank in others]
 
     def finish() -> None:
         for work in works:
             work.wait()
-        if len(others) == 1:
-            torch._foreach_add_([result[span] for span in spans], own)
+        if inbox is None:
+            result.add_(own)
         else:
-            torch.sum(rows, 0, out=result)
+            inbox[sharding.rank].copy_(own)
+            torch.sum(inbox, 0, out=result)
+            pool.give_back(inbox)
 
     return finish
 
@@ -160,53 +100,60 @@ def _exchange(contribution: Contribution, result: Tensor, borrow: Callable[[int]
 def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
     """Send this rank's slice of some flat weights to the others, and fill in theirs."""
     sharding, like = bucket.sharding, weights[bucket.params[0]]
-    pieces = [[segment.of_param(weights[segment.param]) for segment in part] for part in bucket.slices]
-    works: list[Any] = []
-    places: list[Tensor] = []
-    staged: list[Tensor] = []
     if uses_messages(sharding.group, like.device):
-        for rank in [*_others(sharding), sharding.rank]:
-            messages = [piece for piece in pieces[rank] if len(piece) >= _LARGE]
-            if small := [piece for piece in pieces[rank] if len(piece) < _LARGE]:
-                messages.append(torch.cat(small))
-            if rank == sharding.rank:
-                works += [
-                    _send(message, other, sharding) for other in _others(sharding) for message in messages
-                ]
-            else:
-                works += [_receive(message, rank, sharding) for message in messages]
-                places += small
-                staged += messages[-1].split(list(map(len, small))) if small else []
-    else:
-        rows = like.new_zeros(sharding.size, bucket.width)
-        for piece, segment in zip(pieces[sharding.rank], bucket.own, strict=True):
-            segment.of_slice(rows[sharding.rank]).copy_(piece)
-        for rank in _others(sharding):
-            places += pieces[rank]
-            staged += [segment.of_slice(rows[rank]) for segment in bucket.slices[rank]]
-        works.append(_all_gather(rows.view(-1), rows[sharding.rank], group=sharding.group, async_op=True))
+        return _gather_by_messages(bucket, weights)
+    whole = like.new_empty(bucket.size)
+    # NCCL can be told to check its input for NaN, in padding too.
+    own = whole.view(sharding.size, -1)[sharding.rank].zero_()
+    for fragment in bucket.own:
+        fragment.of_buffer(own).copy_(fragment.of_param(weights[fragment.param]))
+    work = _all_gather(whole, own, group=sharding.group, async_op=True)
 
     def finish() -> None:
-        for work in works:
-            work.wait()
-        if places:
-            torch._foreach_copy_(places, staged)
+        work.wait()
+        torch._foreach_copy_(
+            [fragment.of_param(weights[fragment.param]) for fragment in bucket.fragments],
+            [fragment.of_buffer(whole) for fragment in bucket.fragments],
+        )
 
     return finish
 
 
-def gather_rows(row: Tensor, sharding: Sharding, device: torch.device) -> Tensor:
-    """Each rank's flat tensor as a row, on the CPU."""
+def _gather_by_messages(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
+    """A large fragment travels from and to the weight itself. A slice's small ones share a message."""
+    sharding, others = bucket.sharding, _others(bucket.sharding)
+    works: list[Any] = []
+    targets: list[Tensor] = []
+    received: list[Tensor] = []
+    for rank in [*others, sharding.rank]:
+        parts = [fragment.of_param(weights[fragment.param]) for fragment in bucket.fragments_of(rank)]
+        messages = [part for part in parts if len(part) >= _LARGE]
+        if small := [part for part in parts if len(part) < _LARGE]:
+            messages.append(torch.cat(small))
+        if rank == sharding.rank:
+            works += [_send(message, other, sharding) for other in others for message in messages]
+        else:
+            works += [_receive(message, rank, sharding) for message in messages]
+            targets += small
+            received += messages[-1].split(list(map(len, small))) if small else []
+
+    def finish() -> None:
+        for work in works:
+            work.wait()
+        if targets:
+            torch._foreach_copy_(targets, received)
+
+    return finish
+
+
+def gather_flat(part: Tensor, sharding: Sharding, device: torch.device) -> Tensor:
+    """Every rank's flat tensor, end to end and on the CPU."""
     if sharding.size == 1:
-        return row.cpu().unsqueeze(0)
-    rows = row.new_empty(sharding.size, len(row), device=device)
+        return part.cpu()
+    whole = part.new_empty(sharding.size * len(part), device=device)
     # As bytes, because neither NCCL nor gloo has int16.
-    _all_gather(rows.view(torch.uint8).view(-1), row.to(device).view(torch.uint8), group=sharding.group)
-    return rows.cpu()
-
-
-def _is_large(segment: Segment) -> bool:
-    return segment.size >= _LARGE
+    _all_gather(whole.view(torch.uint8), part.to(device).view(torch.uint8), group=sharding.group)
+    return whole.cpu()
 
 
 def _others(sharding: Sharding) -> list[int]:

@@ -3,6 +3,7 @@
 import socket
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from torch.distributed import ProcessGroup
 from nemo_optim.parallel.model import (
     ModelParallelism,
     NormScope,
+    backend_for,
     check_group,
     default_data_group,
     expert_data_group,
@@ -85,8 +87,24 @@ class DataParallelism:
     def sharding(self, param: Tensor) -> Sharding:
         return Sharding(expert_data_group()) if is_expert(param) else self.dense
 
+    def all_ranks_of(self, sharding: Sharding) -> ProcessGroup | None:
+        """The ranks whose gradients are summed under a sharding."""
+        return self.everyone if sharding == self.dense else sharding.group
+
+    @cached_property
+    def _ranks(self) -> set[int]:
+        return _members(self.everyone)
+
+    def check_device(self, device: torch.device) -> None:
+        if _collective_device(self.everyone, device) != device:
+            raise ValueError(
+                "The parameters are on the CPU, but the process group's backend is "
+                f"{dist.get_backend_config(self.everyone)}, which takes no CPU tensors. Move the model to "
+                "the GPU before training, or use a gloo group"
+            )
+
     def check_apart(self, model: ModelParallelism) -> None:
-        if len(_members(self.everyone) & _members(model.group())) > 1:
+        if len(self._ranks & _members(model.group())) > 1:
             raise ValueError(
                 "process_group holds ranks of the model-parallel group, whose weights differ. Pass the "
                 "data-parallel group as process_group, or initialise megatron-core before the optimizer"
@@ -109,7 +127,7 @@ class DataParallelism:
     def highest(self, values: list[int], device: torch.device) -> list[int]:
         if group_size(self.everyone) == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.int64, device=device)
+        tensor = torch.tensor(values, dtype=torch.int64, device=_collective_device(self.everyone, device))
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.everyone)
         return tensor.tolist()
 
@@ -119,9 +137,9 @@ class DataParallelism:
         for param in params:
             group = expert_data_group() if is_expert(param) else self.everyone
             if group_size(group) > 1 and param.numel():
-                values = param.detach().contiguous()
+                values = param.detach().to(_collective_device(group, param.device)).contiguous()
                 dist.broadcast(values, group=group, group_src=0)
-                if not param.is_contiguous():
+                if values.device != param.device or not param.is_contiguous():
                     param.copy_(values)
 
     def norm_scope(self, model: ModelParallelism, params: list[Tensor]) -> NormScope:
@@ -134,6 +152,13 @@ class DataParallelism:
         if min(sizes) > 1 and sizes[0] * sizes[1] == dist.get_world_size():
             return NormScope(counted, [dist.group.WORLD])
         return NormScope(counted, groups)
+
+
+def _collective_device(group: ProcessGroup | None, home: torch.device) -> torch.device:
+    """Where a tensor can join a collective. An optimizer may be built before its model moves to the GPU."""
+    if home.type == "cpu" and group_size(group) > 1 and backend_for(group, "cpu") is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return home
 
 
 def _members(group: ProcessGroup | None) -> set[int]:

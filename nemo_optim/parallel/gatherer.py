@@ -1,7 +1,7 @@
 """Brings every rank's updated slices into the model's weights, at once or as the model reaches for them."""
 
 import weakref
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from nemo_optim.parallel.collectives import Finish, start_gather
 
 _HARMLESS = [getattr(Tensor, name) for name in ("grad", "requires_grad", "_post_accumulate_grad_hooks")]
 """Attributes that `zero_grad` touches. They need not wait for the weight."""
+_DOUBLE_BUFFERED = 2
+"""Gathers in flight without overlap, so that one travels while the other is unpacked."""
 
 
 class FlatWeights(dict[Tensor, Tensor]):
@@ -31,17 +33,26 @@ class FlatWeights(dict[Tensor, Tensor]):
 
 
 class WeightGatherer:
-    """Weights never move into a shared buffer, so saving one layer saves only that layer.
+    """Gathers the buckets in the order of the forward pass, and copies each into its weights.
 
-    An overlapped gather starts all its collectives at once, so that the order in which a rank reads its
-    weights cannot matter. Until a weight is there, its parameter has a subclass that waits on any use.
-    Compiled extensions pass that by, so a module also waits for its own parameters before it runs.
+    Weights never move into a shared buffer, so saving one layer saves only that layer.
+
+    With overlap, a parameter has a subclass that waits on any use until its weight is there. Compiled
+    extensions pass that by, so a module also waits for its own parameters before it runs.
+
+    Args:
+        lookahead: How many gathers an overlap keeps running. Each use of a weight then starts later ones, so
+            it is collective. None starts them all at once, and a rank may then read its weights alone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lookahead: int | None) -> None:
+        self._lookahead = lookahead
         self._weights = FlatWeights([])
-        self._running: dict[Bucket, Finish] = {}
-        self._awaited: dict[Tensor, list[Bucket]] = {}
+        self._queue: deque[Bucket] = deque()
+        self._running: deque[Finish] = deque()
+        self._finished = 0
+        self._awaited: dict[Tensor, int] = {}
+        """How many buckets must have finished before each parameter is complete."""
         self._guards: dict[type, type] = {}
         self._stream: torch.cuda.Stream | None = None
         self._unhook: Callable[[], object] = tuple
@@ -49,50 +60,59 @@ class WeightGatherer:
     def start(self, buckets: list[Bucket], weights: FlatWeights, device: torch.device, overlap: bool) -> None:
         torch.autograd.graph.increment_version(list(weights))
         buckets = [bucket for bucket in buckets if bucket.sharding.size > 1]
+        self._weights, self._queue, self._finished = weights, deque(buckets), 0
         if not overlap or is_capturing(device):
-            _gather_in_turn(buckets, weights)
-        elif device.type == "cuda":
-            self._start_on_side_stream(buckets, weights, device)
+            self._finish_first(len(buckets), _DOUBLE_BUFFERED)
         else:
-            self._running = {bucket: start_gather(bucket, weights) for bucket in buckets}
-        awaited = defaultdict(list)
-        for bucket in self._running:
-            for param in bucket.params:
-                awaited[param].append(bucket)
-        self._awaited = dict(awaited)
-        if awaited:
-            handle = register_module_forward_pre_hook(partial(_before_forward, weakref.ref(self)))
-            self._unhook = weakref.finalize(self, handle.remove)
+            self._awaited = {p: count for count, bucket in enumerate(buckets, 1) for p in bucket.params}
+            if self._lookahead is None and device.type == "cuda":
+                self._start_on_side_stream(device)
+            self._keep_running(self._lookahead or len(buckets))
         for param in weights:
-            if param in awaited:
-                self._weights = weights
+            if param in self._awaited:
                 param.__class__ = self._guard(type(param))
             else:
                 weights.write_back(param)
+        if self._awaited:
+            handle = register_module_forward_pre_hook(partial(_before_forward, weakref.ref(self)))
+            self._unhook = weakref.finalize(self, handle.remove)
+        else:
+            self._weights = FlatWeights([])
+
+    def start_remaining(self) -> None:
+        """Call before another collective, in case the ranks' forward passes have used different weights."""
+        self._keep_running(len(self._running) + len(self._queue))
 
     def finish(self) -> None:
         for param in list(self._awaited):
             self._wait_for(param)
 
-    def _start_on_side_stream(
-        self, buckets: list[Bucket], weights: FlatWeights, device: torch.device
-    ) -> None:
-        """There each bucket is unpacked in turn, so only one is staged at a time."""
+    def _keep_running(self, count: int) -> None:
+        while self._queue and len(self._running) < count:
+            self._running.append(start_gather(self._queue.popleft(), self._weights))
+
+    def _finish_first(self, count: int, lookahead: int) -> None:
+        self._keep_running(lookahead)
+        while self._finished < count:
+            self._running.popleft()()
+            self._finished += 1
+            self._keep_running(lookahead)
+
+    def _start_on_side_stream(self, device: torch.device) -> None:
+        """Start every gather. On that stream each bucket is unpacked in turn, so only one is staged."""
         self._stream = self._stream or torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(self._stream):
-            for bucket in buckets:
-                start_gather(bucket, weights)()
-                self._running[bucket] = partial(_wait_on, device, self._stream.record_event())
+            while self._queue:
+                start_gather(self._queue.popleft(), self._weights)()
+                self._running.append(partial(_wait_on, device, self._stream.record_event()))
 
     def _wait_for(self, param: Tensor) -> None:
         if type(param) in self._guards.values():
             param.__class__ = type(param).__mro__[1]
         if param not in self._awaited:  # it has arrived, or is a copy of a guarded parameter
             return
-        for bucket in self._awaited.pop(param):
-            if bucket in self._running:
-                self._running.pop(bucket)()
+        self._finish_first(self._awaited.pop(param), self._lookahead or 0)
         self._weights.write_back(param)
         if not self._awaited:
             self._weights = FlatWeights([])
@@ -121,15 +141,6 @@ def _before_forward(reference: "weakref.ref[WeightGatherer]", module: torch.nn.M
     if (gatherer := reference()) is not None:
         for param in module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)):
             gatherer._wait_for(param)
-
-
-def _gather_in_turn(buckets: list[Bucket], weights: FlatWeights) -> None:
-    previous: Finish = tuple
-    for bucket in buckets:
-        current = start_gather(bucket, weights)
-        previous()
-        previous = current
-    previous()
 
 
 def _wait_on(device: torch.device, event: Any) -> None:

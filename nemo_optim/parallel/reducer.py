@@ -1,15 +1,15 @@
-"""Turns whole gradients into this rank's slices of their sum, during backward where it can.
+"""Decides when whole gradients are reduced into this rank's slices: during backward where it can.
 
-Buckets are reduced in rounds. A round takes every bucket of a lane, in an order that all ranks share, whether
-or not this rank has gradients for it. The early lane has a round in each backward pass. The late lane, and
-whatever was held back, has one when the gradients are asked for.
+Buckets are reduced in rounds. A round takes its buckets in an order that all ranks share, whether or not this
+rank has gradients for them. The early buckets have a round in each backward pass outside `no_sync`. The late
+ones, and whatever was held back, have one when the gradients are asked for.
 """
 
 import gc
 import math
 import warnings
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
@@ -19,27 +19,22 @@ from torch import Tensor
 
 from nemo_optim.kernels.checks import TensorError, check_gradient
 from nemo_optim.kernels.interface import is_capturing
-from nemo_optim.kernels.pages import with_huge_pages
 from nemo_optim.parallel.backward import after_backward, is_listening, listen
 from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_whole_gradient
-from nemo_optim.parallel.collectives import Contribution, Finish, Scratch, start_reduce
 from nemo_optim.parallel.gradients import gradients_of, plain_grad
 from nemo_optim.parallel.model import group_size, is_expert, megatron_state
+from nemo_optim.parallel.slices import GradientSlices, is_local
 
-_EARLY, _LATE = False, True
-_IN_FLIGHT = 2
 _overlapping: "WeakSet[GradientReducer]" = WeakSet()
 
 
 class _Round:
-    def __init__(self, buckets: list[Bucket], in_backward: bool) -> None:
-        self.in_backward = in_backward
-        self.queue = deque(buckets)
-        self.flight: deque[Finish] = deque()
-        self.uses = Counter(param for bucket in buckets for param in bucket.params)
-        """How many buckets have yet to read each parameter's gradient."""
-        self.grads: dict[Tensor, Tensor | None] = {}
-        """Flat, and settled when the first of those buckets starts."""
+    def __init__(self, buckets: list[Bucket], final: bool) -> None:
+        self.buckets, self.queue = buckets, deque(buckets)
+        self.final = final
+        """Whether the caller has finished with the gradients that stay whole, so that it takes those too."""
+        self.params = {param for bucket in buckets for param in bucket.params}
+        self.taken: set[Tensor] = set()
         self.arrived: set[Tensor] = set()
         self.repeats = False
         """Whether a gradient came twice. The second may have missed its bucket, on this rank or another."""
@@ -53,33 +48,37 @@ class _Round:
 
 
 class GradientReducer:
-    def __init__(self, layout: BucketLayout, dtype: torch.dtype, average: bool, overlap: bool) -> None:
+    def __init__(
+        self,
+        layout: BucketLayout,
+        dtype: torch.dtype,
+        average: bool,
+        overlap: bool,
+        before_reducing: Callable[[], None],
+    ) -> None:
         self.layout, self._dtype, self._overlap = layout, dtype, overlap and _may_overlap(layout)
         if self._overlap:
             _overlapping.add(self)
         mean = 1 / group_size(layout.data.everyone) if average else 1.0
         # Dividing afterwards is free, as the kernels scale anyway. Only fp16 lacks the range for the sum.
-        self._before, self.factor = (mean, 1.0) if dtype == torch.float16 else (1.0, mean)
+        before, self.factor = (mean, 1.0) if dtype == torch.float16 else (1.0, mean)
+        self.slices = GradientSlices(layout, dtype, before)
         self.version = 0
         """Goes up whenever the slices change."""
-        self._slices: dict[Bucket, Tensor] = {}
-        """Each ends in one number a segment, which is above zero if any rank had that gradient."""
-        self._scratch = Scratch()
+        self._before_reducing = before_reducing
         self._order: list[Bucket] = []
         self._arrivals: dict[Tensor, int] | None = None
         """Kept only until the order is learnt."""
         self._syncing = self._greedy = True
-        self._round: _Round | None = None
         self.clear()
 
     def clear(self) -> None:
-        while self._round is not None and self._round.flight:  # left by a backward pass that raised
-            self._round.flight.popleft()()
-        self._round, self._in_pass = None, False
-        self._held: dict[Tensor, Tensor] = {}
+        self.slices.clear()
+        self._round: _Round | None = None
+        self._in_pass = False
         self._contributed: set[Tensor] = set()
-        self._filled: set[Bucket] = set()
-        self._owed = {_EARLY, _LATE}
+        self._reduced: set[Bucket] = set()
+        """Those that no backward pass can have added to since their last reduction."""
         self.version += 1
 
     def listen(self) -> bool:
@@ -97,23 +96,10 @@ class GradientReducer:
     @property
     def order(self) -> list[Bucket]:
         """All buckets, in the order in which their gradients are complete."""
-        self._take_in_new_buckets()
+        if new := self.layout.buckets[len(self._order) :]:
+            self._order += new
+            self._reduced, self._arrivals = set(), {}
         return sorted(self._order, key=lambda bucket: bucket.late)
-
-    def slice_of(self, bucket: Bucket) -> Tensor:
-        if bucket not in self._slices:
-            fresh = torch.empty(bucket.width + bucket.slots, dtype=self._dtype, device=self.layout.device)
-            self._slices[bucket] = with_huge_pages(fresh).zero_()
-        return self._slices[bucket]
-
-    def used(self, bucket: Bucket) -> list[bool]:
-        """Which of this rank's segments have a gradient. Asks the device only if this rank lacked one."""
-        missing = [segment.param for segment in bucket.own if segment.param not in self._contributed]
-        if not missing:
-            return [True] * len(bucket.own)
-        if is_capturing(self.layout.device):
-            raise TensorError(missing[0], "it has no gradient here, so this step cannot be captured")
-        return [flag > 0 for flag in self.slice_of(bucket)[bucket.width :][: len(bucket.own)].tolist()]
 
     @torch.no_grad()
     def arrived(self, param: Tensor) -> None:
@@ -122,26 +108,29 @@ class GradientReducer:
         if self._arrivals is not None:
             self._arrivals.setdefault(param, len(self._arrivals))
         if self._greedy and param in self.layout:
-            self._hold_early(param)
-        if (current := self._round) is not None:
-            current.repeats |= param in current.arrived and param in current.uses
+            self._take_early(param)
+        if (current := self._round) is not None and param in current.params:
+            current.repeats |= param in current.arrived
             current.arrived.add(param)
             while current.queue and current.next_is_ready():
-                self._start_next(current)
+                self._reduce_next(current)
+            self._open_for(param, current)
+
+    @torch.no_grad()
+    def sync_early(self, params: Iterable[Tensor]) -> None:
+        """Reduce the early buckets that hold any of these parameters. Collective."""
+        self._prepare_sync()
+        wanted = {bucket for param in params for bucket, _ in self.layout.places.get(param, ())}
+        if buckets := [b for b in self._buckets(late=False) if b in wanted and b not in self._reduced]:
+            self._finish(self._begin_round(buckets, final=False))
 
     @torch.no_grad()
     def sync(self) -> None:
-        """Reduce all that is outstanding. Every rank calls this at the same point."""
-        self._end_pass()
-        self.layout.place_trainable()
-        self.layout.check_unchanged()
-        params = [param for param in self.layout.params if param in self.layout]
-        for param, grad in zip(params, gradients_of(params), strict=True):
-            if grad is not None:
-                check_gradient(param, grad)
-        for lane in (_EARLY, _LATE):
-            buckets = self._lane(lane)
-            by_hand = lane not in self._owed and any(p.grad is not None for b in buckets for p in b.params)
+        """Reduce all that is outstanding. Collective."""
+        self._prepare_sync()
+        for late in (False, True):
+            buckets = self._buckets(late)
+            by_hand = any(p.grad is not None for b in buckets if b in self._reduced for p in b.params)
             if by_hand and group_size(self.layout.data.everyone) > 1:
                 # Asking the others would make every step wait for the device.
                 warnings.warn(
@@ -149,84 +138,132 @@ class GradientReducer:
                     "must set one, or this rank waits in vain. overlap_grad_sync=False avoids that.",
                     stacklevel=1,
                 )
-            if by_hand or lane in self._owed:
-                self._finish(_Round(buckets, in_backward=False))
-        self._owed.clear()
+            if owed := [bucket for bucket in buckets if by_hand or bucket not in self._reduced]:
+                self._finish(self._begin_round(owed, final=True))
+        self.slices.sum_over_replicas()
+
+    def find_used(self) -> set[Tensor]:
+        """The parameters of this rank's slices for which any rank has a gradient. Collective, once per step.
+
+        One all-reduce carries a flag for each parameter. A rank reads the flags, and so waits for the device,
+        only if it lacks a gradient in its own slices.
+        """
+        used, device = set(self._contributed), self.layout.device
+        by_group = defaultdict(list)
+        for bucket in self.layout.buckets:
+            by_group[self.layout.data.all_ranks_of(bucket.sharding)].append(bucket)
+        for group, buckets in by_group.items():
+            if group_size(group) == 1:
+                continue
+            params = list(dict.fromkeys(param for bucket in buckets for param in bucket.params))
+            lacking = [f.param for bucket in buckets for f in bucket.own if f.param not in self._contributed]
+            if lacking and is_capturing(device):
+                raise TensorError(lacking[0], "it has no gradient here, so this step cannot be captured")
+            flags = torch.ones(len(params), dtype=torch.int32, device=device)
+            for index, param in enumerate(params):
+                if param not in self._contributed:
+                    flags[index].zero_()
+            dist.all_reduce(flags, group=group)
+            if lacking:
+                used.update(param for param, flag in zip(params, flags.tolist(), strict=True) if flag)
+        return used
+
+    def _prepare_sync(self) -> None:
+        self._end_pass()
+        self.layout.place_trainable()
+        self.layout.check_unchanged()
+        params = [param for param in self.layout.params if param in self.layout]
+        for param, grad in zip(params, gradients_of(params), strict=True):
+            if grad is not None:
+                check_gradient(param, grad)
 
     def _begin_pass(self) -> None:
         self.layout.place_trainable()
-        self._take_in_new_buckets()
-        self._in_pass, self._owed = True, {_EARLY, _LATE}
+        early = self._buckets(late=False)
+        self._in_pass, self._reduced = True, set()
         after_backward(self._end_pass)
-        if self._overlap and self._syncing:
-            self._round = _Round(self._lane(_EARLY), in_backward=True)
+        if early and self._overlap and self._syncing:
+            self._round = self._begin_round(early, final=False)
 
     @torch.no_grad()
     def _end_pass(self) -> None:
         current, self._round, self._in_pass = self._round, None, False
         if current is not None:
             self._finish(current)
-            # A parameter can be given a mark or a `main_grad` after it was placed.
-            if not current.repeats and not any(map(keeps_whole_gradient, current.uses)):
-                self._owed.discard(_EARLY)
 
-    def _lane(self, late: bool) -> list[Bucket]:
+    def _buckets(self, late: bool) -> list[Bucket]:
         return [bucket for bucket in self.order if bucket.late == late]
 
-    def _take_in_new_buckets(self) -> None:
-        if new := self.layout.buckets[len(self._order) :]:
-            self._order += new
-            self._owed, self._arrivals = {_EARLY, _LATE}, {}
-
-    def _hold_early(self, param: Tensor) -> None:
+    def _take_early(self, param: Tensor) -> None:
         if not keeps_whole_gradient(param):
             with suppress(TensorError):  # it stays in `.grad`, where `sync` refuses it by name
-                self._hold(param)
+                self._take_grad(param)
 
-    def _hold(self, param: Tensor) -> None:
-        """Move a gradient out of `.grad`."""
-        if (grad := plain_grad(param)) is None:
-            return
-        check_gradient(param, grad)
-        if (held := self._held.get(param)) is not None:
-            grad = held.to(torch.promote_types(held.dtype, self._dtype)).add_(grad)
-        self._held[param], param.grad = grad.detach(), None
-
-    def _settle(self, param: Tensor, in_backward: bool) -> Tensor | None:
-        if in_backward:
-            self._hold_early(param)
-        elif (main := getattr(param, "main_grad", None)) is not None:
-            held, param.grad = self._held.get(param), None
-            self._held[param] = main.clone() if held is None else main + held
-            main.zero_()  # or the next round would count it again
+    def _take_final(self, param: Tensor) -> None:
+        if (main := getattr(param, "main_grad", None)) is None:
+            self._take_grad(param)
         else:
-            self._hold(param)
-        grad = self._held.pop(param, None)
-        return None if grad is None else grad.reshape(-1)
+            param.grad = None
+            self._stage(param, main.clone())
+            main.zero_()  # or the next round would count it again
 
-    def _start_next(self, current: _Round) -> None:
+    def _take_grad(self, param: Tensor) -> None:
+        if (grad := plain_grad(param)) is not None:
+            check_gradient(param, grad)
+            param.grad = None
+            self._stage(param, grad.detach())
+
+    def _stage(self, param: Tensor, grad: Tensor) -> None:
+        flat = grad.reshape(-1)
+        for bucket, fragment in self.layout.places[param]:
+            if self._opens_at_once(bucket, param):
+                self.slices.open(bucket)
+            self.slices.add(bucket, fragment, flat)
+        self._contributed.add(param)
+
+    def _opens_at_once(self, bucket: Bucket, param: Tensor) -> bool:
+        """Whether a gradient goes into its bucket's buffer now, however many other buckets are open."""
+        reducing = self._round is not None or not self._in_pass
+        if not reducing and torch.promote_types(bucket.dtype, self._dtype) != self._dtype:
+            return False  # Later passes add to it, and its own dtype rounds less than the buffer's.
+        if is_local(bucket) or self.slices.keeps(bucket, param):
+            return True
+        # A lone 16-bit gradient is half the size of an fp32 buffer, so it is kept unless more are announced.
+        return not reducing and (not self._syncing or bucket.dtype == self._dtype)
+
+    def _open_for(self, param: Tensor, current: _Round) -> None:
+        """Free a gradient that has just arrived, unless that would take more than two open buckets.
+
+        One is the next to be reduced. The other serves a bucket that fills slowly, such as the biases'.
+        """
+        if not current.queue:
+            return
+        upcoming, already = current.queue[0], self.slices.open_buckets
+        for bucket, _ in self.layout.places[param]:
+            if self.slices.keeps(bucket, param) and (bucket is upcoming or already <= {upcoming}):
+                self.slices.open(bucket)
+
+    def _begin_round(self, buckets: list[Bucket], final: bool) -> _Round:
+        self._before_reducing()
+        return _Round(buckets, final)
+
+    def _reduce_next(self, current: _Round) -> None:
         bucket = current.queue.popleft()
-        if len(current.flight) == _IN_FLIGHT:
-            current.flight.popleft()()
+        self.slices.open(bucket)
         for param in bucket.params:
-            if param not in current.grads:
-                current.grads[param] = self._settle(param, current.in_backward)
-                if current.grads[param] is not None:
-                    self._contributed.add(param)
-        ours, add = Contribution(bucket, current.grads, self._before), bucket in self._filled
-        current.flight.append(start_reduce(ours, self.slice_of(bucket), add, self._scratch))
-        self._filled.add(bucket)
+            if param not in current.taken:
+                current.taken.add(param)
+                (self._take_final if current.final else self._take_early)(param)
+        self.slices.reduce(bucket)
         self.version += 1
-        for param in bucket.params:
-            current.uses[param] -= 1
-            if not current.uses[param]:
-                del current.grads[param]
 
     def _finish(self, current: _Round) -> None:
         while current.queue:
-            self._start_next(current)
-        while current.flight:
-            current.flight.popleft()()
+            self._reduce_next(current)
+        self.slices.wait()
+        # A parameter can be given an attribute or a `main_grad` after it was placed.
+        if current.final or not (current.repeats or any(map(keeps_whole_gradient, current.params))):
+            self._reduced.update(current.buckets)
         if self._arrivals is not None and self._overlap and not is_capturing(self.layout.device):
             self._learn_order(self._arrivals)
 

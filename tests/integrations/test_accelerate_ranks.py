@@ -80,7 +80,7 @@ def count_reductions(kind, asks_for_ddp):
 
     with (
         patch.object(dist, "all_reduce", watching(dist.all_reduce, 0)),
-        patch("nemo_optim.parallel.reducer.start_reduce", watching(collectives.start_reduce, 1)),
+        patch("nemo_optim.parallel.slices.start_reduce", watching(collectives.start_reduce, 1)),
     ):
         job.epoch()
     job.check(Plain(2, epochs=1))

@@ -92,7 +92,10 @@ def step_a_spread_model(kind, make_groups, sizes):
         with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             scaler.step(optimizer)
         scaler.update()
-        assert all_reduce.call_count == 1
+        norms = [call for call in all_reduce.call_args_list if call.args[0].is_floating_point()]
+        assert len(norms) == 1
+        # The sharded optimizer also sums its used-flags, once for dense weights and once for experts.
+        assert all_reduce.call_count - 1 <= (2 if kind == "distributed" else 0)
         return bool(optimizer.last_step.skipped)
 
     assert all(step(poisoned) for poisoned in range(len(params)))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from nemo_optim import GradScaler, MegatronFusedAdam
-from nemo_optim.parallel import collectives, reducer
+from nemo_optim.parallel import collectives, slices
 from tests.support.layouts import LAYOUTS
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded, world
 from tests.support.targets import CPU, FLOATS, Target, assert_same, clones, snapshot
@@ -236,7 +236,7 @@ def checkpointed(share):
     inputs = torch.randn(2, 4, 10, requires_grad=True)
     grads = torch.autograd.grad(loss(inputs, lambda layer, x: layer(x)) / 2, params)
     job = Job(params, bucket_cap_mb=100)
-    with patch.object(reducer, "start_reduce", wraps=reducer.start_reduce) as exchange:
+    with patch.object(slices, "start_reduce", wraps=slices.start_reduce) as exchange:
         loss(inputs[dist.get_rank()], lambda *args: checkpoint(*args, use_reentrant=True)).backward()
         job.step(dict(zip(params, grads, strict=True)))
     return exchange.call_count

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from numbers import Real
 
 import torch
@@ -19,6 +19,8 @@ from nemo_optim.parallel.model import (
     is_expert,
     megatron_state,
 )
+
+BUCKET_CAP_MB = 25
 
 
 def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
@@ -64,7 +66,7 @@ def sum_sequence_parallel_grads(params: Iterable[Tensor], group: ProcessGroup | 
 
 
 def reduce_data_parallel_grads(
-    params: Iterable[Tensor], group: ProcessGroup | None = None, *, bucket_cap_mb: float = 25
+    params: Iterable[Tensor], group: ProcessGroup | None = None, *, bucket_cap_mb: float = BUCKET_CAP_MB
 ) -> None:
     """Average gradients over the data-parallel ranks, in fp32 and in buckets.
 
@@ -76,26 +78,46 @@ def reduce_data_parallel_grads(
         group: The data-parallel ranks. By default megatron-core's if it is initialised, and else all ranks.
         bucket_cap_mb: The size of one all-reduce. A larger parameter travels alone.
     """
-    check_group("group", group)
-    capacity = bucket_bytes(bucket_cap_mb) // 4
-    group = default_data_group() if group is None else group
-    params = list(params)
-    if group_size(group) == 1 and not any(map(is_expert, params)):
-        return
-    by_group = defaultdict(list)
-    for param in _trainable(params):
-        by_group[expert_data_group() if is_expert(param) else group].append(param)
-    flight: deque[_Reduction] = deque()
-    for among, members in by_group.items():
-        if group_size(among) == group_size(group) == 1:
-            continue
-        for bucket in _fill_buckets(members, capacity):
-            # An expert has had the tokens of every rank, so its sum is divided by the same count.
-            flight.append(_Reduction(bucket, among, 1 / group_size(group)))
-            if len(flight) > 1:
-                flight.popleft().finish()
-    for reduction in flight:
-        reduction.finish()
+    BucketedAverage(params, group, bucket_cap_mb).finish()
+
+
+class BucketedAverage:
+    """The all-reduces that average one step's gradients, in the order of the parameters."""
+
+    def __init__(self, params: Iterable[Tensor], group: ProcessGroup | None, bucket_cap_mb: float) -> None:
+        check_group("group", group)
+        capacity = bucket_bytes(bucket_cap_mb) // 4
+        group, params = default_data_group() if group is None else group, list(params)
+        # An expert has had the tokens of every rank, so its sum is divided by the same count.
+        self._factor = 1 / group_size(group)
+        by_group = defaultdict(list)
+        for param in _trainable(params) if group_size(group) > 1 or any(map(is_expert, params)) else ():
+            by_group[expert_data_group() if is_expert(param) else group].append(param)
+        self._queue = deque(
+            (bucket, among)
+            for among, members in by_group.items()
+            if max(group_size(among), group_size(group)) > 1
+            for bucket in _fill_buckets(members, capacity)
+        )
+        self._in_flight: _Reduction | None = None
+
+    def start_ready(self, complete: Container[Tensor]) -> None:
+        """Start the next buckets, up to the first whose parameters are not all among these."""
+        while self._queue and all(param in complete for param in reversed(self._queue[0][0])):
+            self._start_next()
+
+    def finish(self) -> None:
+        while self._queue:
+            self._start_next()
+        self._replace_in_flight(None)
+
+    def _start_next(self) -> None:
+        self._replace_in_flight(_Reduction(*self._queue.popleft(), self._factor))
+
+    def _replace_in_flight(self, reduction: "_Reduction | None") -> None:
+        previous, self._in_flight = self._in_flight, reduction
+        if previous is not None:
+            previous.finish()
 
 
 def _trainable(params: Iterable[Tensor]) -> list[Tensor]:

@@ -51,7 +51,7 @@ def describe(trainer: "Trainer") -> dict[str, str]:
     return {
         "optimizer": f"{trainer.config.optim['name']}, {clip}",
         "back end": f"{optimizer.backend} on {place}",
-        "layout": _describe_layout(shape),
+        "layout": _describe_layout(shape, trainer.gradients.per_step),
         "precision": DTYPE_NAMES[dtype] + scale,
         "model": f"{origin}{_count_parameters(trainer):,} parameters, {shape.num_layers} layers of width "
         f"{shape.hidden_size}, {shape.global_batch_size} x {shape.seq_length} tokens a step",
@@ -59,7 +59,7 @@ def describe(trainer: "Trainer") -> dict[str, str]:
     }
 
 
-def _describe_layout(shape: ModelConfig) -> str:
+def _describe_layout(shape: ModelConfig, reduces_per_step: bool) -> str:
     ranks = dist.get_world_size()
     tensor, pipeline = shape.tensor_model_parallel_size, shape.pipeline_model_parallel_size
     data = ranks // (tensor * pipeline)
@@ -67,6 +67,8 @@ def _describe_layout(shape: ModelConfig) -> str:
     batches = f"{passes} micro-batch{'es' if passes > 1 else ''} of {shape.micro_batch_size} a step"
     if ranks == 1:
         return f"1 rank, {batches}"
+    if data > 1 and passes > 1:
+        batches += ", reduced once" if reduces_per_step else ", each reduced"
     return f"{ranks} ranks over {dist.get_backend()}: {describe_split(asdict(shape), ranks)}, {batches}"
 
 

@@ -1,41 +1,81 @@
-"""From the backward passes of a step to gradients that the optimizer can take."""
+"""Turns the backward passes of a step into gradients that the optimizer can take."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from torch import Tensor
+from megatron.core.models.gpt import GPTModel
 from torch.optim import Optimizer
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
 from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
+from nemo_optim.parallel.overlap import OverlappedAverage
+from nemo_optim.training.config import Config
+from nemo_optim.training.console import warn
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.memory import whole_gradients_fit
 
 
-def prepare_gradients(params: list[Tensor], optimizer: Optimizer, micro_batches: int) -> None:
-    """Allocate what a step's gradients add up in. The optimizer's `zero_grad` clears all of it."""
-    tied = _tied_across_stages(params)
-    if isinstance(optimizer, DistributedFusedAdam):
-        if micro_batches > 1:  # It sums the others itself, and leaves these whole for `complete_gradients`.
-            _accumulate_in_fp32([*tied, *filter(is_sequence_parallel, params)])
-        optimizer.init_params()
-    elif micro_batches > 1:
-        _accumulate_in_fp32(params)
+class GradientSync:
+    """Sets up where a step's gradients add up, and when they are reduced.
+
+    megatron-core's schedule runs all but the last backward pass inside `no_sync_func`. On pipeline stages
+    after the first it runs the last one there too, sends its result back, and then calls `grad_sync_func`.
+    That way those stages reduce while the earlier ones are still computing.
+    """
+
+    def __init__(self, config: Config, model: GPTModel, optimizer: Optimizer, micro_batches: int) -> None:
+        params = list(model.parameters())
+        self._tied = [param for param in params if getattr(param, "shared_embedding", False)]
+        self._partial = list(filter(is_sequence_parallel, params))
+        self._sharded = isinstance(optimizer, DistributedFusedAdam)
+        self._average: OverlappedAverage | None = None
+        self.per_step = True
+        """Whether gradients are reduced once per step, and not in every micro-batch."""
+        if micro_batches > 1:  # The sharded optimizer sums the others itself, and leaves these whole.
+            _accumulate_in_fp32([*self._tied, *self._partial] if self._sharded else params)
+        if isinstance(optimizer, DistributedFusedAdam):
+            optimizer.init_params()
+            self.per_step = _reduces_per_step(config, model, optimizer)
+            if self.per_step:
+                model.config.no_sync_func = partial(optimizer.no_sync, greedy_grad_copy=True)
+                model.config.grad_sync_func = optimizer.try_grad_sync
+            return
+        if config.trainer.reduce_grads == "per_micro_batch":
+            warn(
+                f"trainer.reduce_grads=per_micro_batch has no effect: optim={config.optim['name']} needs "
+                "whole gradients, so they are reduced once per step."
+            )
+        if parallel_state.get_data_parallel_world_size() > 1:
+            self._average = OverlappedAverage([param for param in params if not is_sequence_parallel(param)])
+            model.config.no_sync_func = self._average.no_sync
+            model.config.grad_sync_func = lambda _: None  # `finish` follows at once
+
+    def finish(self) -> None:
+        """Combine the parts that other ranks hold. Call it once per step, after the last backward pass."""
+        if self._average is not None:
+            self._average.finish()
+        sum_sequence_parallel_grads(self._partial)
+        if not self._sharded:
+            reduce_data_parallel_grads(self._partial)
+        # Last, because the two stages' averages round differently, and the copies must get equal gradients.
+        for grad in gradients_of(self._tied):
+            dist.all_reduce(grad, group=parallel_state.get_embedding_group())
 
 
-def complete_gradients(params: list[Tensor], optimizer: Optimizer) -> None:
-    """Combine the parts that other ranks hold. Call it once a step, after the last backward pass."""
-    sum_sequence_parallel_grads(params)
-    if not isinstance(optimizer, DistributedFusedAdam):
-        reduce_data_parallel_grads(params)
-    # Last, because the two stages' averages round differently, and the copies must get equal gradients.
-    for grad in gradients_of(_tied_across_stages(params)):
-        dist.all_reduce(grad, group=parallel_state.get_embedding_group())
-
-
-def _tied_across_stages(params: list[Tensor]) -> list[Tensor]:
-    return [param for param in params if getattr(param, "shared_embedding", False)]
+def _reduces_per_step(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
+    choice, overlaps = config.trainer.reduce_grads, config.optim.get("overlap_grad_sync", True)
+    if choice == "per_micro_batch" and not overlaps:
+        raise ConfigError(
+            "trainer.reduce_grads=per_micro_batch reduces during every backward pass, which "
+            "optim.overlap_grad_sync=false forbids. Change one of them."
+        )
+    if choice == "auto" and overlaps:
+        return whole_gradients_fit(config, model, optimizer)
+    return choice != "per_micro_batch"
 
 
 def _accumulate_in_fp32(params: list[Any]) -> None:

@@ -19,7 +19,7 @@ from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config import Config
 from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import TrainingError
-from nemo_optim.training.gradients import complete_gradients, prepare_gradients
+from nemo_optim.training.gradients import GradientSync
 from nemo_optim.training.metrics import Record
 from nemo_optim.training.optim import build_optimizer, build_schedule
 from nemo_optim.training.overflow import OverflowWatch
@@ -50,12 +50,11 @@ class Trainer:
         self.config, self.corpus, self.model, self.scaler = config, corpus, model, scaler
         self.optimizer = build_optimizer(config.optim, model)
         self.schedule = build_schedule(config.optim.get("sched"), self.optimizer, config.trainer.max_steps)
-        self._params: list[torch.Tensor] = list(model.parameters())
-        self.device = self._params[0].device
+        self.device: torch.device = next(model.parameters()).device
         self.progress = Progress()
         self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
         self._micro_batches = self._share // config.model.micro_batch_size
-        prepare_gradients(self._params, self.optimizer, self._micro_batches)
+        self.gradients = GradientSync(config, model, self.optimizer, self._micro_batches)
         model.config.grad_scale_func = None if scaler is None else scaler.scale
 
     def continue_from(self, progress: Progress) -> None:
@@ -94,7 +93,6 @@ class Trainer:
         self.optimizer.zero_grad()
         progress = self.progress
         loss = self._backward(progress.samples)
-        complete_gradients(self._params, self.optimizer)
         if self.scaler is None:
             self.optimizer.step()
         else:
@@ -137,7 +135,9 @@ class Trainer:
 
     def _backward(self, position: int) -> torch.Tensor:
         source = partial(self.corpus.train_samples, self.config.model.seed)
-        return self._pass(source, position, forward_only=False)
+        loss = self._pass(source, position, forward_only=False)
+        self.gradients.finish()
+        return loss
 
     def _pass(
         self, source: Callable[[Sequence[int]], Samples], position: int, *, forward_only: bool

@@ -19,6 +19,7 @@ from nemo_optim.training.errors import ConfigError, suggest
 SteppingOptimizer = MegatronFusedAdam | DistributedFusedAdam | MixedPrecisionOptimizer
 
 _WRAPPER_OPTIONS = ("max_norm", "norm_type", "backend")
+_LOOKAHEAD = 2
 _APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))
 
 
@@ -32,6 +33,8 @@ def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOp
     ours = name in registry.OPTIMIZERS
     wrapper = {} if ours else {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
     _refuse_unknown("optim", name, options, AVAILABLE_OPTIMIZERS[name])
+    if name == "distributed_fused_adam":  # Safe here, since all ranks read their weights together.
+        options.setdefault("param_sync_lookahead", _LOOKAHEAD)
     groups = [
         {"params": [param for param in model.parameters() if param.dim() > 1]},
         {"params": [param for param in model.parameters() if param.dim() <= 1], "weight_decay": 0.0},

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.parallel.network import loopback
+from tests.support.simulated_cuda import simulated_cuda
 
 PATIENCE = 240
 
@@ -24,6 +26,13 @@ class Ranks:
 
     def run(self, size, function, *args, backend="gloo"):
         """Call a module-level function on each rank of a new world. Returns the results in order of rank."""
+        return self._run(size, function, args, backend, simulated=False)
+
+    def run_on_simulated_cuda(self, size, function, *args, backend="nccl"):
+        """As `run`, with a simulated GPU for each rank as its current device. Tensors return as the CPU's."""
+        return self._run(size, function, args, backend, simulated=True)
+
+    def _run(self, size, function, args, backend, simulated):
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
             near, far = context.Pipe()
@@ -35,7 +44,7 @@ class Ranks:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for rank, pipe in enumerate(pipes):
-                    job = (rank, size, Path(folder, "store"), function, args, backend)
+                    job = (rank, size, Path(folder, "store"), function, args, backend, simulated)
                     pipe.send_bytes(pickle.dumps(job))
                 while waiting := [pipe for pipe in pipes if pipe not in results]:
                     ready = wait(waiting, PATIENCE)
@@ -70,15 +79,17 @@ def _serve(pipe):
         pipe.send_bytes(reply)
 
 
-def _call(rank, size, path, function, args, backend):
-    store = dist.FileStore(str(path), size)
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
-    torch.manual_seed(0)
-    result = function(*args)
-    dist.barrier()
-    if state := sys.modules.get("megatron.core.parallel_state"):
-        state.destroy_model_parallel()
-    dist.destroy_process_group()
+def _call(rank, size, path, function, args, backend, simulated):
+    store, timeout = dist.FileStore(str(path), size), timedelta(seconds=120)
+    with simulated_cuda(size) if simulated else nullcontext():
+        if simulated or backend == "nccl":
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        torch.manual_seed(0)
+        result = function(*args)
+        if dist.is_initialized():  # The function may have replaced the group with its own, and closed that.
+            dist.barrier()
+            if state := sys.modules.get("megatron.core.parallel_state"):
+                state.destroy_model_parallel()
+            dist.destroy_process_group()
     return result

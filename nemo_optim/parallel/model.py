@@ -1,10 +1,13 @@
 """How a model is spread over ranks, and so which gradients count towards its norm."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from types import ModuleType
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -40,10 +43,22 @@ def backend_for(group: ProcessGroup | None, device_type: str) -> str | None:
 
     `dist.get_backend` cannot tell: it says "undefined" after a plain `init_process_group()`.
     """
-    if group is None:
-        return None
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return backends.get(device_type)
+    return None if group is None else _backends(group).get(device_type)
+
+
+def collective_device(group: ProcessGroup, devices: Iterable[torch.device] = ()) -> torch.device:
+    """Choose where to put a few numbers from the host so that this group can reduce them.
+
+    That is the CPU if the group takes CPU tensors, else the first of `devices` that it takes, else the
+    current device of the type that it takes.
+    """
+    backends = _backends(group)
+    candidates = chain([torch.device("cpu")], devices, map(torch.device, backends))
+    return next(device for device in candidates if device.type in backends)
+
+
+def _backends(group: ProcessGroup) -> dict[str, str]:
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def check_group(name: str, group: object) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from nemo_optim.parallel.model import check_group, group_size, is_distributed
+from nemo_optim.parallel.model import check_group, collective_device, group_size, is_distributed
 from nemo_optim.scaling import window
 from nemo_optim.scaling.grad_scaler import GradScaler
 
@@ -223,9 +223,11 @@ class AccumulatingGradScaler(GradScaler):
     def _agree(self, *flags: bool) -> list[bool]:
         """Each flag, if any rank has raised it."""
         group = dist.group.WORLD if self._group is None and is_distributed() else self._group
-        if group_size(group) == 1:
+        if group is None or group_size(group) == 1:
             return list(flags)
-        device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+        # The weights say which GPU is this rank's: a script need not have made it the current one.
+        optimizers = [*self._ledger.accumulating, *self._ledger.closed]
+        device = collective_device(group, (p.device for each in optimizers for p in window.params_of(each)))
         counts = torch.tensor(flags, dtype=torch.int32, device=device)
         dist.all_reduce(counts, group=group)
         return counts.bool().tolist()

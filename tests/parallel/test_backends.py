@@ -1,10 +1,12 @@
 """Which device a group's collectives take, however its backend was named."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from nemo_optim.parallel.model import backend_for
+from nemo_optim import AccumulatingGradScaler
+from nemo_optim.parallel.model import backend_for, collective_device
 
 
 def backends_of_the_world_and_a_subgroup():
@@ -32,3 +34,35 @@ def test_each_type_of_device_has_its_own_backend(backend, expected):
 
 def test_a_lone_rank_has_no_backend():
     assert backend_for(None, "cpu") is None
+
+
+@pytest.fixture
+def plain_group_on_a_gpu_machine(monkeypatch):
+    """What `init_process_group()` makes there: a group called "undefined" that refuses CPU tensors."""
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setitem(dist.Backend.default_device_backend_map, "cuda", "fake")
+    dist.init_process_group(store=FakeStore(), rank=0, world_size=2)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_host_numbers_go_to_a_device_that_the_group_takes(plain_group_on_a_gpu_machine):
+    cpu, second = torch.device("cpu"), torch.device("cuda", 1)
+    assert dist.get_backend() == "undefined"
+    assert collective_device(plain_group_on_a_gpu_machine) == torch.device("cuda")
+    assert collective_device(plain_group_on_a_gpu_machine, [cpu, second]) == second
+    assert collective_device(dist.new_group(backend="cpu:fake,cuda:fake"), [second]) == cpu
+
+
+@pytest.mark.usefixtures("plain_group_on_a_gpu_machine")
+def test_the_accumulating_scaler_sends_such_a_group_no_cpu_tensor(monkeypatch):
+    devices = []
+
+    def tensor(data, *, dtype, device):  # This torch may have no CUDA to put it on.
+        devices.append(torch.device(device).type)
+        return torch.as_tensor(data, dtype=dtype)
+
+    monkeypatch.setattr(torch, "tensor", tensor)
+    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
+    AccumulatingGradScaler("cpu", enabled=False).update()
+    assert devices == ["cuda"]

@@ -5,13 +5,14 @@ import platform
 import traceback
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
+from importlib import import_module, metadata
 
 import torch
 from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.dispatch import resolve_backend
+from nemo_optim.kernels.gpus import why_no_gpu
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.masters import stored_master
 from nemo_optim.scaling.grad_scaler import GradScaler
@@ -39,6 +40,8 @@ def diagnose(device_name: str | None, backend: str) -> bool:
         _show("back end", f"FAILED: {error}")
         return False
     _show("back end", backend)
+    if backend == "triton" and device.type == "cuda":
+        _show("Triton cache", import_module("triton").knobs.cache.dir)
     checks = {f"{name} step": partial(_compare, device, backend, dtype) for name, dtype in _DTYPES.items()}
     if device.type == "cuda":
         checks["CUDA graph"] = partial(_compare, device, backend, torch.bfloat16, in_graph=True)
@@ -70,10 +73,7 @@ def _describe(device: torch.device) -> str:
     if device.type != "cpu":
         return str(device)
     text = f"cpu, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    if torch.cuda.is_available():
-        return text
-    built = torch.version.cuda or torch.version.hip
-    return f"{text} ({'torch sees no GPU' if built else 'this torch was built without GPU support'})"
+    return text if torch.cuda.is_available() else f"{text} (no GPU: {why_no_gpu()})"
 
 
 def _attempt(label: str, check: Callable[[], None]) -> bool:

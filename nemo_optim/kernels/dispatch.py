@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_optim.kernels.interface import Backend, Batch, Verdict, widest_float
 from nemo_optim.kernels.survey import survey
+from nemo_optim.kernels.triton_setup import prepare_triton
 
 _BACKENDS = {
     "torch": ("reference", "TorchBackend"),
@@ -33,6 +34,8 @@ def resolve_backend(name: str, device: torch.device) -> str:
         if device.type != home:
             fix = "Unset TRITON_INTERPRET" if (name, home) == ("triton", "cpu") else 'Use backend="auto"'
             raise ValueError(f"The {name} back end runs on {home}, but a parameter is on {device}. {fix}")
+        if home == "cuda":
+            prepare_triton()
     return name
 
 

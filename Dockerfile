@@ -6,6 +6,9 @@ FROM ${BASE}
 WORKDIR /opt/nemo-optim
 COPY . .
 
+# NVIDIA's images pin many packages through this variable, some at versions that NeMo does not accept.
+ENV PIP_CONSTRAINT=""
+
 # A base that has torch keeps it, with the packages that were built against it: pip fails rather than replace
 # one. Any other base gets the versions that the tests pass with, and so does megatron-core on every base.
 RUN python -m pip list --format=freeze > base.txt \
@@ -16,7 +19,8 @@ RUN python -m pip list --format=freeze > base.txt \
     && grep '^megatron-core==' constraints.txt >> pins.txt \
     && python -m pip install --no-cache-dir -c pins.txt . \
     && rm -rf base.txt build *.egg-info \
-    && nemo-optim doctor --device cpu
+    && nemo-optim doctor --device cpu \
+    && python -P -c 'import nemo.core.optim, megatron.core.models.gpt, nemo_optim.training.drive'
 
 # Run folders go under the working directory, so mount a volume here.
 WORKDIR /workspace

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Train under SLURM, one task a rank. From the top of the checkout:
 #
-#   sbatch --nodes=2 scripts/train.sbatch optim=distributed_fused_adam trainer.gradient_clip_val=0.5
+#   sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 \
+#     scripts/train.sbatch model=gpt2_small optim=distributed_fused_adam data.path=book.txt
 #
 # Options before this file's name go to sbatch and win over those below. What follows it goes to train.py.
 # Before the time limit the ranks save, and the job requeues itself and resumes. See docs/slurm.md.
@@ -29,6 +30,14 @@ fi
 read -ra options <<<"${SRUN_OPTIONS:-}"
 # Since SLURM 22.05, srun does not inherit this from sbatch.
 [[ -z ${SLURM_CPUS_PER_TASK:-} ]] || options=("--cpus-per-task=$SLURM_CPUS_PER_TASK" "${options[@]}")
+
+# NCCL needs each task to see all of the job's GPUs on its node, so srun must not inherit a binding.
+# --gpu-bind=none is only for the requests that cannot be unset: with it, SLURM 22.05 leaves
+# CUDA_VISIBLE_DEVICES unset, and the tasks may then see other jobs' GPUs.
+unset SLURM_GPUS_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND
+if [[ -n ${SLURM_NTASKS_PER_GPU:-} || ${SLURM_TRES_PER_TASK:-} == *gpu* ]]; then
+    options=(--gpu-bind=none "${options[@]}")
+fi
 
 step='' warned='' cancelled=''
 trap 'warned=1; [[ -z $step ]] || kill -USR1 "$step" 2>/dev/null' USR1 # srun passes it on to every task.

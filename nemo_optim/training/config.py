@@ -19,6 +19,7 @@ PRECISIONS = {
     "bf16": "bf16",
     "bf16-mixed": "bf16",
 }
+ACCELERATORS = ("auto", "gpu", "cpu")
 REDUCE_GRADS = ("auto", "per_step", "per_micro_batch")
 # The back ends count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
 _TIMEOUT_MINUTES = (0.001, 30000)
@@ -29,6 +30,7 @@ class TrainerConfig:
     max_steps: int = 300
     max_time: str | None = None
     precision: str = "auto"
+    accelerator: str = "auto"
     devices: int | None = None  # Ranks on each node. None is one, or as many as a launcher has started.
     num_nodes: int | None = None
     distributed_timeout_minutes: float = 10.0
@@ -156,6 +158,8 @@ def _check_trainer(trainer: TrainerConfig) -> None:
         raise ConfigError(
             f"trainer.reduce_grads={trainer.reduce_grads} is not known. Use {', '.join(REDUCE_GRADS)}."
         )
+    if trainer.accelerator not in ACCELERATORS:
+        raise ConfigError(f"trainer.accelerator={trainer.accelerator} is not known. Use auto, gpu or cpu.")
     if trainer.devices is not None:
         _require_at_least("trainer.devices", trainer.devices, 1)
     if not _TIMEOUT_MINUTES[0] <= trainer.distributed_timeout_minutes <= _TIMEOUT_MINUTES[1]:

@@ -52,6 +52,7 @@ def megatron_on_cpu() -> Iterator[None]:
     """Redirect the megatron-core modules that are loaded by now, and restore them on leaving."""
     cuda = _Overlay(
         torch.cuda,
+        is_available=lambda: False,
         current_device=lambda: torch.device("cpu"),
         synchronize=torch.cpu.synchronize,
         is_current_stream_capturing=lambda: False,

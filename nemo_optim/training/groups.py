@@ -1,4 +1,4 @@
-"""Where a rank trains: its device and precision, its process groups and its random streams."""
+"""A rank's process groups, its precision and its random streams."""
 
 import itertools
 import os
@@ -11,26 +11,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nemo_optim.parallel.network import loopback
 from nemo_optim.training import slurm
 from nemo_optim.training.config import PRECISIONS, Config
+from nemo_optim.training.device import agree_on_device
+from nemo_optim.training.rendezvous import choose_interface
 from nemo_optim.training.world import World
 
 DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
 
 _jobs = itertools.count()
-
-
-def count_gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def pick_device(world: World) -> torch.device:
-    """This rank's GPU if there are any. A task that SLURM has bound to some sees only those, from 0."""
-    gpus = count_gpus()
-    if not gpus:
-        return torch.device("cpu")
-    return torch.device("cuda", world.local_rank % gpus if world.step else world.local_rank)
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -46,25 +35,16 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if everywhere else torch.float32
 
 
-def choose_interface(world: World) -> None:
-    """Keep a job on one node on loopback. A user's choice stands wherever a launcher of theirs is in use."""
-    if world.size > world.local_size:
-        return
-    ours = world.size == 1 or world.store_file is not None  # Even a lone rank opens listening sockets.
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if ours or name not in os.environ:
-            os.environ[name] = loopback()
-
-
 @contextmanager
 def process_group(config: Config, world: World, device: torch.device) -> Iterator[None]:
     """Join the other ranks, and take the groups down again for a sweep's next job."""
     timeout = timedelta(minutes=config.trainer.distributed_timeout_minutes)
-    choose_interface(world)
+    store = _open_store(world, timeout)
+    agree_on_device(config.trainer.accelerator, world, device, store)
+    choose_interface(world, store)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = _open_store(world, timeout)
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     try:
         yield
@@ -86,7 +66,9 @@ def _open_store(world: World, timeout: timedelta) -> dist.Store:
     if world.size == 1:
         return dist.HashStore()
     if world.store_file is not None:
-        return dist.FileStore(str(world.store_file), world.size)
+        store = dist.FileStore(str(world.store_file), world.size)
+        store.set_timeout(timeout)
+        return store
     # torchrun's store outlives a job, so each restart and each job of a sweep needs keys of its own.
     prefix = f"nemo-optim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
     shared = _step_store(world.step, timeout) if world.step else _launcher_store(timeout)

@@ -33,6 +33,12 @@ from nemo_optim.training.world import World
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5  # between asking the ranks to stop and killing them
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)  # those that torch takes over
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: " The system does that when memory runs out.",
+    signal.SIGABRT: " NCCL does that when another rank has not answered within "
+    "trainer.distributed_timeout_minutes. If the log above shows a timeout and that rank was only slow, "
+    "raise the setting.",
+}
 
 
 def launch(config: Config, devices: int) -> int:
@@ -110,7 +116,7 @@ def _cause(folder: Path, codes: list[int | None]) -> str:
     """A rank that was killed comes first: whatever the others then raise is only its echo."""
     rank, code = min(((r, c) for r, c in enumerate(codes) if c), key=lambda failure: failure[1])
     if code < 0:
-        hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+        hint = _HINTS.get(-code, "")
         return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"
     if (folder / CAUSE).exists():
         return (folder / CAUSE).read_text(errors="surrogateescape")

@@ -5,7 +5,13 @@ from typing import Any
 from nemo_optim.training.config import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.slurm import Step, candidate_ports, first_node_address, has_gpu_for_each
+from nemo_optim.training.slurm import (
+    Step,
+    candidate_ports,
+    first_node_address,
+    gpus_on_node,
+    has_gpu_for_each,
+)
 from nemo_optim.training.world import World, srun_step
 
 _TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
@@ -37,19 +43,28 @@ def settle_layout(config: Config, world: World | None, *, micro_overridden: bool
 
 def check_gpus(devices: int, gpus: int) -> None:
     """Each rank needs a GPU of its own, unless there is none and all run on the CPU."""
+    step = srun_step()
+    if step is not None and 0 < gpus_on_node() < gpus:
+        warn(
+            f"SLURM gave this job {gpus_on_node()} of this node's GPUs, but its tasks see {gpus}, and may "
+            "take another job's. Ask for GPUs with --gpus-per-node, and leave --gpu-bind out."
+        )
     if not 0 < gpus < devices:
         return
-    step = srun_step()
     if step is None:
         raise ConfigError(
             f"trainer.devices={devices} needs a GPU for each rank, and this node shows {gpus}. Use "
-            f"trainer.devices={gpus}, or set CUDA_VISIBLE_DEVICES to nothing to run the ranks on the CPU."
+            f"trainer.devices={gpus}, or trainer.accelerator=cpu to run the ranks on the CPU."
         )
     if not has_gpu_for_each(step):
         raise ConfigError(
             f"SLURM started {devices} tasks on this node, which need a GPU each, and it shows {gpus}. "
-            f"Use --gpus-per-node={devices}, --gpus-per-task=1 or --ntasks-per-node={gpus}."
+            f"Use --gpus-per-node={devices} or --ntasks-per-node={gpus}."
         )
+    warn(
+        "SLURM has bound each task to its own GPU. If the cluster also hides the others, NCCL fails with "
+        f'"invalid device ordinal". Ask for GPUs with --gpus-per-node={devices}, and leave --gpu-bind out.'
+    )
 
 
 def describe_split(model: dict[str, Any], ranks: int) -> str:

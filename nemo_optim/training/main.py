@@ -23,8 +23,9 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_optim.training import data
 from nemo_optim.training.config import Config, check, settle_clip
 from nemo_optim.training.console import discard_output, fail
+from nemo_optim.training.environment import cuda_variables
 from nemo_optim.training.errors import ConfigError, TrainingError
-from nemo_optim.training.layout import check_gpus, settle_layout
+from nemo_optim.training.layout import settle_layout
 from nemo_optim.training.mistakes import explain, typed
 from nemo_optim.training.own_file import take_own_file
 from nemo_optim.training.pretrained.source import settle_pretrained
@@ -123,19 +124,22 @@ def _train(config: Config, chosen: set[str]) -> None:
         check_folder(config.exp_manager)
     micro_overridden = "model.micro_batch_size" in chosen
     devices = settle_layout(config, world, micro_overridden=micro_overridden)
-    data.prepare(config)  # before the ranks meet, so that none times out while another tokenises
+    sweep, launches_ranks = command.mode == RunMode.MULTIRUN, world is None and devices > 1
+    with cuda_variables(config, sweep=sweep, launches_ranks=launches_ranks):
+        data.prepare(config)  # before the ranks meet, so that none times out while another tokenises
+        stopped_by = _start(config, world, devices)
+    if stopped_by:
+        sys.exit(128 + stopped_by)
 
-    from nemo_optim.training.groups import count_gpus
+
+def _start(config: Config, world: World | None, devices: int) -> int:
+    """Train in this process or in new ones. Returns the signal that stopped the run early, or 0."""
+    from nemo_optim.training.device import require_gpus
     from nemo_optim.training.launch import launch
     from nemo_optim.training.rank import run_rank
     from nemo_optim.training.run import run
 
-    check_gpus(devices, count_gpus())
     if world is not None and world.size > 1:
-        stopped_by = run_rank(config, world)
-    elif devices > 1:
-        stopped_by = launch(config, devices)
-    else:
-        stopped_by = run(config, data.load_corpus(config), World())
-    if stopped_by:
-        sys.exit(128 + stopped_by)
+        return run_rank(config, world)  # These ranks check their GPUs together, so that all of them stop.
+    require_gpus(config.trainer.accelerator, devices)
+    return launch(config, devices) if devices > 1 else run(config, data.load_corpus(config), World())

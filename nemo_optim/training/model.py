@@ -19,10 +19,12 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints.places import find_places
 from nemo_optim.training.config import ModelConfig
+from nemo_optim.training.environment import changed
 
 INIT_STD = 0.02
 _VOCAB_UNIT = 128
 """The vocabulary is padded to a multiple of this, which suits a GPU's matrix products."""
+_TE_ATTENTION_SWITCHES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
 
 
 class _PaddedGPT(GPTModel):
@@ -30,13 +32,15 @@ class _PaddedGPT(GPTModel):
 
     def __init__(self, config: TransformerConfig, architecture: Architecture, **options: Any) -> None:
         unit = math.lcm(_VOCAB_UNIT, config.tensor_model_parallel_size)
-        super().__init__(
-            config,
-            vocab_size=math.ceil(architecture.vocab_size / unit) * unit,
-            max_sequence_length=architecture.n_positions,
-            share_embeddings_and_output_weights=architecture.tie_word_embeddings,
-            **options,
-        )
+        # megatron-core insists on its own values for these, although our attention is torch's.
+        with changed(dict.fromkeys(_TE_ATTENTION_SWITCHES)):
+            super().__init__(
+                config,
+                vocab_size=math.ceil(architecture.vocab_size / unit) * unit,
+                max_sequence_length=architecture.n_positions,
+                share_embeddings_and_output_weights=architecture.tie_word_embeddings,
+                **options,
+            )
         self.architecture = architecture
 
     def _is_in_embd_group(self) -> bool:
@@ -112,6 +116,7 @@ def build_model(
         tensor_model_parallel_size=shape.tensor_model_parallel_size,
         pipeline_model_parallel_size=shape.pipeline_model_parallel_size,
         sequence_parallel=shape.sequence_parallel,
+        batch_p2p_sync=False,  # It waits for the GPU after each pipeline transfer, for the sake of old torch.
         params_dtype=dtype,
         pipeline_dtype=dtype,
         fp16=dtype == torch.float16,

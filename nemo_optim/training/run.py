@@ -1,9 +1,8 @@
 """One run from start to finish: build its parts, and train."""
 
-import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from nemo_optim.kernels.triton_setup import use_local_cache
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.banner import DTYPE_NAMES, describe, describe_resume, say_finished
 from nemo_optim.training.checkpoints.changes import saved_precision
@@ -19,13 +19,15 @@ from nemo_optim.training.checkpoints.store import Store
 from nemo_optim.training.config import Config, ScalerConfig, max_seconds
 from nemo_optim.training.console import table, warn
 from nemo_optim.training.data import Corpus
+from nemo_optim.training.device import pick_device
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.groups import barrier, model_parallel, pick_device, pick_dtype, process_group
+from nemo_optim.training.groups import barrier, model_parallel, pick_dtype, process_group
 from nemo_optim.training.pretrained.kept_tokenizer import keep_tokenizer
 from nemo_optim.training.pretrained.source import find_architecture
 from nemo_optim.training.quiet import import_quietly, plain_warnings
 from nemo_optim.training.reports.wandb_log import check_wandb
 from nemo_optim.training.run_folder import RunFolder
+from nemo_optim.training.stall import note_progress, warning_of_stalls
 from nemo_optim.training.stopping import StopRequest
 from nemo_optim.training.world import World
 
@@ -36,16 +38,17 @@ if TYPE_CHECKING:
 def run(config: Config, corpus: Corpus, world: World) -> int:
     """Train as one rank of `world`. Returns the signal that stopped the run early, or 0."""
     request = StopRequest(max_seconds(config.trainer))
-    if config.model.tensor_model_parallel_size > 1:
-        # megatron-core relies on this to start a collective before the product that should hide it.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    device = pick_device(world)
+    device = pick_device(world, config.trainer.accelerator)
+    if device.type == "cuda":
+        use_local_cache()  # now, as megatron-core and Transformer Engine use Triton too
     with closing(RunFolder(Path(config.exp_manager.explicit_log_dir or "").expanduser())) as folder:
         if world.rank == 0:
             folder.lock_if_present()
             check_wandb(config.exp_manager)
         import_quietly()
-        with plain_warnings(), process_group(config, world, device):
+        with plain_warnings(), ExitStack() as watch, process_group(config, world, device):
+            if device.type == "cuda" and world.size > 1:
+                watch.enter_context(warning_of_stalls(config.trainer.distributed_timeout_minutes))
             return run_in_group(config, corpus, device, folder, request)
 
 
@@ -96,6 +99,7 @@ def open_trainer(
     scaler = _build_scaler(config.scaler, dtype, device)
     with model_parallel(config, device):
         model = build_model(config.model, find_architecture(config.model, corpus.vocab_size), dtype, device)
+        model.register_forward_pre_hook(note_progress)
         trainer = Trainer(config, corpus, model, scaler)
         yield trainer
         trainer.finish()

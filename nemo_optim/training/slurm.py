@@ -1,6 +1,5 @@
 """The tasks of an `srun` step: their places, their GPUs, and how they find each other. Needs no torch."""
 
-import ipaddress
 import os
 import re
 import socket
@@ -11,11 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from nemo_optim.training.addresses import is_loopback, resolve
 from nemo_optim.training.errors import ConfigError, TrainingError
 
 _PORTS = range(20000, 30000)  # below those that Linux hands out by itself
 _CANDIDATES = 8
 _POLL_SECONDS, _ANSWER_SECONDS = 0.2, 1.0
+_GPU_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK")
+_GPU_IDS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,30 @@ def threads_a_task(step: Step) -> int:
 
 def has_gpu_for_each(step: Step) -> bool:
     """Whether the node's tasks have a GPU each. With binding, one task sees too few of them to tell."""
-    granted = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-    return granted >= step.tasks[step.node] or "SLURM_GPUS_PER_TASK" in os.environ
+    return gpus_on_node() >= step.tasks[step.node] or "SLURM_GPUS_PER_TASK" in os.environ
+
+
+def gpus_on_node() -> int:
+    return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+
+
+def gpu_grant() -> str | None:
+    """Find a variable which shows that this process's SLURM job has GPUs, and give it as `NAME=value`."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    # A count may follow a type, as in `h100:8`. Among the ids, 0 is a GPU.
+    names = [name for name in _GPU_COUNTS if os.environ.get(name, "").rpartition(":")[2] not in ("", "0")]
+    names += [name for name in _GPU_IDS if os.environ.get(name)]
+    return f"{names[0]}={os.environ[names[0]]}" if names else None
+
+
+def why_no_gpu() -> str | None:
+    """Give the reason, as a clause, if it is SLURM that has left this process without a GPU."""
+    if "SLURM_JOB_ID" not in os.environ or gpus_on_node():
+        return None
+    if not gpu_grant():
+        return "this SLURM job asked for no GPU, so add --gpus-per-node to the sbatch or srun command"
+    return "this process was given none of them, so start it with srun, and without --gres=none"
 
 
 def expand_hosts(hostlist: str) -> Iterator[str]:
@@ -96,25 +120,13 @@ def first_node_address(step: Step) -> str:
     first, second = next(hosts), next(hosts)
     name = os.environ.get("MASTER_ADDR") or first
     fix = f"Set MASTER_ADDR to an address at which the other nodes reach {first}."
-    address = _resolve(name)
+    address = resolve(name)
     if address is None:
         raise ConfigError(f"cannot find the address of {name}. {fix}")
     # Debian's /etc/hosts gives a machine's own name as 127.0.1.1.
-    if _is_loopback(address) and (other := _resolve(second)) and not _is_loopback(other):
+    if is_loopback(address) and (other := resolve(second)) and not is_loopback(other):
         raise ConfigError(f"{name} is {address} here, which {second} cannot reach. {fix}")
     return address
-
-
-def _resolve(name: str) -> str | None:
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def candidate_ports(step: Step) -> list[int]:

@@ -20,9 +20,24 @@ def stop(number, frame):
 for number in signal.SIGUSR1, signal.SIGTERM:
     signal.signal(number, stop)
 print("started", json.dumps(sys.argv[1:]), flush=True)
+gpus, binding = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURMD_TRES_BIND")
+print(f"sees {gpus}, binding {binding};", flush=True)
 if "AT_ONCE" in os.environ:
     sys.exit(int(os.environ["AT_ONCE"]))
 time.sleep(600)
+"""
+
+# The trainer's ranks up to their meeting, without the seconds that NeMo's import would take.
+ONE_NODE_WITHOUT_GPUS = """
+import os, torch
+from nemo_optim.training import run
+from nemo_optim.training.main import main
+run.import_quietly = lambda: None
+if os.environ["SLURM_NODEID"] == "0":
+    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+else:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+main()
 """
 
 
@@ -30,7 +45,9 @@ time.sleep(600)
 def brief(cluster, checkout):
     (checkout / "train.py").unlink()
     (checkout / "train.py").write_text(BRIEF)
-    return lambda *arguments, **env: cluster.submit(*JOB, *arguments, cwd=checkout, env=env)
+    return lambda *arguments, sbatch=(), **env: cluster.submit(
+        *sbatch, *JOB, *arguments, cwd=checkout, env=env
+    )
 
 
 def curve(folder):
@@ -73,6 +90,7 @@ def test_a_signalled_job_requeues_and_ends_with_the_straight_runs_losses(cluster
     assert story == ["stopped", "resumed", "finished"], job.log
     assert "2 ranks over gloo" in job.log
     assert "my text.txt" in job.log
+    assert straight.stderr.count("warning: training on the CPU: this SLURM job asked for no GPU") == 2
 
     (resumed,) = checkout.glob(f"runs/job{job.number}_*")
     (other,) = set(checkout.glob("runs/*")) - {resumed}
@@ -86,6 +104,32 @@ def test_overrides_arrive_unchanged_and_an_ended_job_stays_ended(brief, status, 
     job = brief(*overrides, AT_ONCE=str(status))
     assert job.finish() == (state, status, 0), job.log
     assert job.log.count(f"started {json.dumps(overrides)}") == 2, job.log
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--ntasks-per-node=2 --gpus-per-task=1", "sees 0,1, binding None;"),
+        ("--ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=single:1", "sees 0,1, binding None;"),
+        ("--ntasks=4 --ntasks-per-gpu=1", "gpu:none;"),
+    ],
+)
+def test_the_script_lifts_a_binding_of_tasks_to_gpus(brief, options, expected):
+    job = brief(sbatch=options.split(), AT_ONCE="0")
+    assert (job.finish(), job.log.count(expected)) == (("COMPLETED", 0, 0), 4), job.log
+
+
+def test_a_job_whose_gpus_torch_cannot_see_stops_on_every_node(cluster, checkout):
+    """Only the second node lacks them, so the first learns the cause through the store."""
+    (checkout / "train.py").unlink()
+    (checkout / "train.py").write_text(ONE_NODE_WITHOUT_GPUS)
+    job = cluster.submit("--gpus-per-node=1", *JOB, cwd=checkout)
+    assert job.finish() == ("FAILED", 1, 0), job.log
+    cause = (
+        "SLURM gave this job GPUs (SLURM_GPUS_ON_NODE=1), but torch sees no GPU on localhost: CUDA_VISIBLE"
+    )
+    assert job.log.count(f"error: {cause}") == 2, job.log
+    assert "Traceback" not in job.log
 
 
 def test_a_cancelled_job_saves_and_is_not_requeued(brief):

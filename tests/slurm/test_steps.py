@@ -21,10 +21,31 @@ def errors(result):
     return [line for line in result.stderr.splitlines() if line.startswith("error:")]
 
 
-@pytest.mark.parametrize("gpus", ["--gpus-per-node=2", "--gpus-per-task=1"])
-def test_each_task_is_a_rank_whether_it_sees_all_gpus_or_its_own(cluster, gpus):
-    agreeing = ("trainer.num_nodes=2", "trainer.devices=2")
-    assert places(cluster.run(*TWO_BY_TWO, gpus, *PLACE, *agreeing)) == FOUR_RANKS
+@pytest.mark.parametrize(("gpus", "warnings"), [("--gpus-per-node=2", 0), ("--gpus-per-task=1", 2)])
+def test_each_task_is_a_rank_and_a_binding_is_warned_of_once_a_node(cluster, gpus, warnings):
+    result = cluster.run(*TWO_BY_TWO, gpus, *PLACE, "trainer.num_nodes=2", "trainer.devices=2")
+    assert places(result) == FOUR_RANKS
+    assert result.stderr.count("warning: ") == result.stderr.count("with --gpus-per-node=2") == warnings
+
+
+def test_tasks_that_see_more_gpus_than_the_job_has_are_warned(cluster):
+    step = ("srun", "--nodes=1", "--ntasks=2", "--gpus-per-node=2", "env", "CUDA_VISIBLE_DEVICES=0,1,2,3")
+    assert "gave this job 2 of this node's GPUs, but its tasks see 4" in cluster.run(*step, *PLACE).stderr
+
+
+@pytest.mark.parametrize(
+    ("launcher", "grant", "cause"),
+    [
+        ("srun --gres=gpu:1", "SLURM_GPUS_ON_NODE=1", "None"),
+        ("srun", "None", "this SLURM job asked for no GPU"),
+        ("salloc --gpus=2", "SLURM_GPUS=2", "start it with srun"),
+    ],
+)
+def test_what_slurm_has_granted_is_read(cluster, launcher, grant, cause):
+    code = "from nemo_optim.training.slurm import *; print(gpu_grant()); print(why_no_gpu())"
+    lines = cluster.run(*launcher.split(), sys.executable, "-c", code).stdout.splitlines()
+    assert lines[0] == grant
+    assert cause in lines[1]
 
 
 def test_uneven_nodes_and_a_job_scripts_copy_of_the_world_size(cluster):

@@ -34,7 +34,17 @@ class Result:
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
+def machine(tmp_path_factory, monkeypatch):
+    """An empty folder that stands for /dev and /sys, outside any SLURM job, whatever the tests run on."""
+    from nemo_optim.kernels import gpus
+
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setattr(gpus, "_ROOT", tmp_path_factory.mktemp("machine"))
+    return gpus._ROOT
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys, machine):
     """`train("key=value", ...)` trains a very small model in a new folder."""
     from nemo_optim.training.main import main
 
@@ -64,7 +74,8 @@ def train(tmp_path, monkeypatch, capsys):
 def open_small_trainer():
     """`with open_small_trainer("key=value", ...) as trainer` gives the objects behind such a run."""
     from nemo_optim.training.data import load_corpus
-    from nemo_optim.training.groups import pick_device, process_group
+    from nemo_optim.training.device import pick_device
+    from nemo_optim.training.groups import process_group
     from nemo_optim.training.quiet import import_quietly
     from nemo_optim.training.run import open_trainer
     from nemo_optim.training.world import World

@@ -56,8 +56,8 @@ def test_an_installed_wheel_trains_on_two_ranks_with_a_progress_bar_and_no_noise
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 160))
     command = [site / "bin/nemo-optim-train", "trainer.max_steps=5", "trainer.precision=32"]
-    command += ["trainer.devices=2", "model.pipeline_model_parallel_size=2"]
-    environment = {**os.environ, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    command += ["trainer.accelerator=cpu", "trainer.devices=2", "model.pipeline_model_parallel_size=2"]
+    environment = {**os.environ, "PYTHONPATH": str(site)}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=terminal, stderr=terminal) as run:
         os.close(terminal)
         shown = b""

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -13,13 +14,11 @@ from pathlib import Path
 import pytest
 
 from nemo_optim.parallel.network import loopback
-from nemo_optim.training.groups import choose_interface
-from nemo_optim.training.world import World
 from tests.training.small import Layout, small_arguments
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 PATIENCE = 240
-SHAPE = ("model.num_layers=2", "model.global_batch_size=8")
+SHAPE = ("trainer.accelerator=cpu", "model.num_layers=2", "model.global_batch_size=8")
 ENDLESS = ("trainer.devices=2", *SHAPE, "trainer.max_steps=1000000", "trainer.log_every_n_steps=1000000")
 INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 LOOPBACK = loopback()
@@ -38,10 +37,10 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a Python command on the CPU, with temporary files in `tmp_path / "tmp"`."""
+    """Starts a Python command with temporary files in `tmp_path / "tmp"`."""
     (tmp_path / "tmp").mkdir()
     inherited = {key: value for key, value in os.environ.items() if key not in INTERFACES}
-    inherited |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path / "tmp")}
+    inherited |= {"TMPDIR": str(tmp_path / "tmp")}
     started = []
 
     def run(*command, env=None, **options):
@@ -151,9 +150,12 @@ def test_ranks_listen_on_loopback_and_ctrl_c_saves_and_leaves_none(start, tmp_pa
 def test_a_killed_rank_ends_the_job_and_is_named(start):
     launcher = start(TRAIN, *small_arguments(*ENDLESS))
     pids = ranks_in_training(launcher)
-    os.kill(pids[1], signal.SIGALRM)
+    resource.prlimit(pids[1], resource.RLIMIT_CORE, (0, 0))
+    os.kill(pids[1], signal.SIGABRT)  # as NCCL's watchdog does at its timeout
     code, _, err = finish(launcher)
-    assert (code, err, alive(pids)) == (1, "error: rank 1 was killed by signal 14 (Alarm clock).\n", [])
+    assert (code, alive(pids), len(err.splitlines())) == (1, [], 1), err
+    assert err.startswith("error: rank 1 was killed by signal 6 (Aborted). NCCL does that when")
+    assert "trainer.distributed_timeout_minutes" in err
 
 
 @needs_proc
@@ -185,23 +187,3 @@ def test_a_mistake_under_torchrun_is_printed_once(torchrun):
     assert code == 1
     assert err.count("error: trainer.devices=2, but the launcher's LOCAL_WORLD_SIZE=3") == 1, err
     assert "ConfigError" not in err
-
-
-@pytest.mark.parametrize(
-    ("world", "given", "expected"),
-    [
-        (World(), "eth7", LOOPBACK),
-        (World(0, 2, 0, 2, Path("store")), "eth7", LOOPBACK),
-        (World(0, 2, 0, 2), None, LOOPBACK),
-        (World(0, 2, 0, 2), "eth7", "eth7"),
-        (World(0, 4, 0, 2), "eth7", "eth7"),
-        (World(0, 4, 0, 2), None, None),
-    ],
-)
-def test_the_users_interface_stands_under_their_launcher(monkeypatch, world, given, expected):
-    for name in INTERFACES:
-        monkeypatch.setenv(name, given or "")
-        if given is None:
-            monkeypatch.delenv(name)
-    choose_interface(world)
-    assert [os.environ.get(name) for name in INTERFACES] == [expected] * 2

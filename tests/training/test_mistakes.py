@@ -47,6 +47,7 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("trainer.max_steps=-1", ["trainer.max_steps", "0 or more"]),
         ("trainer.max_steps=many", ["trainer.max_steps", "Integer"]),
         ("trainer.precision=8", ["trainer.precision", "bf16"]),
+        ("trainer.accelerator=cuda", ["trainer.accelerator=cuda", "auto, gpu or cpu"]),
         ("scaler.hysteresis=0", ["scaler.hysteresis"]),
         ("model.global_batch_size=7", ["model.micro_batch_size=4", "model.global_batch_size=8"]),
         ("model.hidden_size=30", ["model.hidden_size=30", "model.num_attention_heads=4"]),

@@ -25,7 +25,7 @@ SHAPES = [(_VOCABULARY, _WIDTH), *_LAYER * 32, (_WIDTH,), (_VOCABULARY, _WIDTH)]
 
 
 class Operations(TorchDispatchMode):
-    """Counts the operations that reach torch's dispatcher, views included."""
+    """Counts the operations that reach torch's dispatcher, views included, and the collectives."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,9 +34,13 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.total += 1
-        if func.namespace == "c10d":
+        if func.namespace == "c10d" and _group_of(args).size() > 1:
             self.collectives[func.overloadpacket.__name__.strip("_")] += 1
         return func(*args, **kwargs or {})
+
+
+def _group_of(args: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nemo_optim import DistributedFusedAdam, GradScaler, MegatronFusedAdam, MixedPrecisionOptimizer
+from tests.support.replicas import backward, sharded, world
 from tests.support.targets import assert_same
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format1/state_dicts.pt"
@@ -32,3 +33,21 @@ def test_format_1(kind):
         param.grad = grad
     scaler.step(optimizer)
     torch.testing.assert_close([param.detach() for param in params], saved["next_weights"])
+
+
+def resume_from_a_shard():
+    saved = torch.load(FIXTURE.with_name("three_shards.pt"), weights_only=True)
+    params = [torch.nn.Parameter(weight) for weight in saved["weights"]]
+    optimizer, shard = sharded(params, max_norm=1.0), saved["shards"][world()[0]]
+    optimizer.load_state_dict(shard)
+    again = optimizer.state_dict(gather_on_root=False)
+    assert again["shard"] == shard["shard"]
+    assert_same(again["state"], shard["state"])
+    assert_same(optimizer.state_dict()["state"], saved["whole"])
+    backward(params, 2)
+    optimizer.step()
+    torch.testing.assert_close([param.detach() for param in params], saved["next_weights"])
+
+
+def test_the_shards_of_three_ranks(ranks):
+    ranks.run(3, resume_from_a_shard)

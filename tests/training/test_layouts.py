@@ -153,6 +153,8 @@ def test_a_wrapped_optimizer_follows_one_process(ranks, layout):
     [
         (PP_DP, "optim.overlap_param_sync=true optim.overlap_grad_sync=false"),
         (SP_DP, "optim.overlap_param_sync=true optim.offload_fraction=0.5"),
+        (PP_DP, "trainer.reduce_grads=per_micro_batch"),
+        (Layout(data=3), "trainer.reduce_grads=per_micro_batch optim.distributed_size=1"),
     ],
     ids=str,
 )

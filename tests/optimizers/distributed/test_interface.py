@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import weakref
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from nemo_optim import DistributedFusedAdam, MegatronFusedAdam
 from nemo_optim.optimizers.shard import HostShard
+from nemo_optim.parallel import collectives
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded
 from tests.support.tape import capture
 from tests.support.targets import CPU, assert_same, clones, snapshot
@@ -87,6 +89,47 @@ def free_during_backward():
 
 def test_whole_gradients_are_freed_during_backward_once_their_order_is_known(ranks):
     assert ranks.run(2, free_during_backward) == [[6, 0]] * 2
+
+
+def free_on_arrival(mode):
+    """One bucket holds the whole model, so no reduction can be what frees a gradient."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(4))).bfloat16()
+    grads, alive = [], []
+    for param in layers.parameters():
+        param.register_post_accumulate_grad_hook(
+            lambda p: grads.append(weakref.ref(p.grad.untyped_storage()))
+        )
+    optimizer = sharded(layers.parameters(), bucket_cap_mb=1)
+    for param in layers.parameters():
+        param.register_post_accumulate_grad_hook(lambda _: alive.append(sum(g() is not None for g in grads)))
+    with optimizer.no_sync(greedy_grad_copy=True) if mode == "greedy" else nullcontext():
+        layers(torch.randn(16).bfloat16()).sum().backward()
+    return len(alive), max(alive)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("mode", ["reducing", "greedy"])
+def test_each_gradient_is_freed_as_it_arrives(ranks, size, mode):
+    assert ranks.run(size, free_on_arrival, mode) == [(8, 0)] * size
+
+
+def buffers_over_three_steps():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(12)))
+    groups = [{"params": [getattr(layer, name) for layer in layers]} for name in ("weight", "bias")]
+    optimizer, made = sharded(groups, bucket_cap_mb=1536 / 2**20), []
+    for _ in range(3):
+        with patch.object(collectives, "with_huge_pages", wraps=collectives.with_huge_pages) as allocate:
+            layers(torch.randn(16)).sum().backward()
+            optimizer.step()
+        optimizer.zero_grad()
+        made.append(allocate.call_count)
+    return sum(made), made[-1]
+
+
+def test_three_bucket_buffers_serve_every_step(ranks):
+    for made, in_the_last_step in ranks.run(2, buffers_over_three_steps):
+        assert 0 < made <= 3
+        assert in_the_last_step == 0
 
 
 def overlap_the_gather():
@@ -280,6 +323,7 @@ def test_an_option_that_is_not_followed_says_so(options):
         {"device": "cuda"},
         {"amsgrad": True},
         {"overlap_param_sync": "false"},
+        {"param_sync_lookahead": 0},
     ],
     ids=str,
 )

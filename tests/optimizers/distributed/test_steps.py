@@ -42,6 +42,7 @@ def random_job(seed, target=CPU):
         "store_param_remainders": [None, False],
         "offload_fraction": [0, 0, 0.5, 1],
         "distributed_size": [None, None, 1, *[2] * (size == 4)],
+        "param_sync_lookahead": [None, 1, 2],
     }
     options = {name: pick.choice(values) for name, values in choices.items()}
     with route(pick.choice(["gloo", "nccl"])):
@@ -140,6 +141,69 @@ def accumulate(mode):
 @pytest.mark.parametrize("mode", ["each pass", "no_sync", "greedy", "grad_sync", "at the step"])
 def test_four_backward_passes_are_one_large_batch(ranks, mode):
     ranks.run(2, accumulate, mode)
+
+
+def random_accumulation(seed):
+    """The number of passes changes from step to step, and so does the way in which each is taken."""
+    pick, size = random.Random(seed), world()[1]
+    params = [CPU.params(shape, dtype=pick.choice(FLOATS))[0] for shape in (150, 40, 3, (9, 31), 17)]
+    params[2].shared_embedding = True
+    choices = {
+        "grad_sync_dtype": ["fp32", "bf16", "fp16"],
+        "overlap_grad_sync": [True, True, False],
+        "distributed_size": [None, 1, *[2, 2] * (size == 4)],
+    }
+    with route(pick.choice(["gloo", "nccl"])):
+        job = Job(params, max_norm=1.0, **{name: pick.choice(values) for name, values in choices.items()})
+        for _ in range(6):
+            passes = []
+            for _ in range(pick.randint(1, 3)):
+                mode, unused = pick.choice(["sync", "sync", "no_sync", "greedy"]), pick.randrange(8)
+                with nullcontext() if mode == "sync" else job.optimizer.no_sync(mode == "greedy"):
+                    uses = lambda rank, index, unused=unused: (rank % 2, index) != (0, unused)  # noqa: E731
+                    passes.append(backward(params, pick.randrange(999), uses=uses))
+                if (then := pick.randrange(5)) == 0:
+                    job.optimizer.grad_norm()
+                elif then == 1:
+                    job.optimizer.try_grad_sync(pick.sample(params, 2))
+            job.step({p: sum(grads.get(p, 0) for grads in passes) for p in set().union(*passes)})
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_accumulation(ranks, size, seed):
+    ranks.run(size, random_accumulation, seed * 10 + size)
+
+
+def sum_fp32_for_a_narrow_reduction():
+    (param,) = CPU.params(1)
+    optimizer = sharded([param], grad_sync_dtype="bf16", overlap_grad_sync=False)
+    for value in (256, 1, 1):
+        (param * value).sum().backward()
+    return float(optimizer.grad_norm())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_fp32_gradients_that_wait_are_rounded_only_when_they_leave(ranks, size):
+    assert ranks.run(size, sum_fp32_for_a_narrow_reduction) == [258] * size
+
+
+def paced_gathers_with_different_heads(name):
+    """One rank's forward pass needs the last bucket, and the other's only the first."""
+    with route(name):
+        job = Job(CPU.params(*[96] * 6), overlap_param_sync=True, param_sync_lookahead=1)
+        for seed in range(3):
+            grads = backward(job.params, seed, uses=lambda rank, index: index == 5 * rank)
+            job.oracle.step(gradient=grads.get)
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+        job.oracle.check()
+        assert_replicas_equal(job.params)
+
+
+@pytest.mark.parametrize("name", ["gloo", "nccl"])
+def test_paced_gathers_stay_in_step_when_ranks_use_different_weights(ranks, name):
+    ranks.run(2, paced_gathers_with_different_heads, name)
 
 
 def test_greedy_accumulation_is_in_fp32():

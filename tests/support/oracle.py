@@ -13,7 +13,7 @@ def master_of(param, state):
     if "remainder" in state:
         high = param.detach().view(torch.int16).int() * 65536
         return (high + state["remainder"].to(param.device).int()).view(torch.float32)
-    return state.get("master", param).detach().float()
+    return state.get("master", param).detach().to(param.device, torch.float32)
 
 
 class Oracle:

@@ -4,8 +4,10 @@ python -m scripts.benchmark_step [--model gpt2] [--dtype bf16 fp16 fp32] [--devi
 """
 
 import argparse
+import gc
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -16,34 +18,58 @@ TRAFFIC = {"bf16": 28, "fp16": 32, "fp32": 32}
 """Bytes that our step moves for a parameter: the gradient twice, and the rest in and out."""
 
 
-def memory_pass(device: str) -> tuple[Callable[[], object], int]:
-    """The yardstick for bandwidth, on 1 GiB, and the bytes that it moves."""
-    data = torch.ones(1 << 28, device=device)
+class Comparison(NamedTuple):
+    seconds: dict[str, float]
+    """The median time of a step, by recipe."""
+    bandwidth_share: float
+    """Our step's bandwidth, as a share of `memory_pass`'s."""
+
+
+def memory_pass(device: str, size: int = 1 << 30) -> tuple[Callable[[], object], int]:
+    """The yardstick for bandwidth, on `size` bytes, and the bytes that it moves."""
+    data = torch.ones(size // 4, device=device)
     if device == "cuda":
         target = torch.empty_like(data)
         return lambda: target.copy_(data), 2 * data.nbytes
     return lambda: data.mul_(1.0), 2 * data.nbytes
 
 
-def compare(model: str, dtype: str, peers: list[str], device: str, rounds: int) -> None:
+def compare(
+    model: str,
+    dtype: str,
+    peers: list[str],
+    device: str,
+    rounds: int,
+    *,
+    warmup: int = 3,
+    copy_bytes: int = 1 << 30,
+    say: Callable[[str], None] = print,
+) -> Comparison | None:
+    """Time our step and the peers', and print a table. Returns `None` if none of the peers is installed."""
+    gc.collect()  # an earlier comparison's optimizers would fill a GPU
     count = sum(map(math.prod, MODELS[model]))
-    print(f"\n{model}, {dtype}: {count / 1e6:.1f}M parameters in {len(MODELS[model])} tensors")
+    say(f"\n{model}, {dtype}: {count / 1e6:.1f}M parameters in {len(MODELS[model])} tensors")
     recipes = {}
-    for name in ["ours", *peers]:
+    for name in peers:
         try:
             recipes[name] = RECIPES[name](make_params(MODELS[model], DTYPES[dtype], device))
         except ImportError as error:
-            print(f"  {name} is left out: {error}")
-    yardstick, moved = memory_pass(device)
-    times = interleave({name: r.step for name, r in recipes.items()} | {"memory": yardstick}, device, rounds)
-    print(f"  {'':20}{'ms':>9}{'host ms':>9}{'x ours':>8}{'bytes/param':>13}")
+            say(f"  {name} is left out: {error}")
+    if peers and not recipes:
+        return None
+    recipes = {"ours": RECIPES["ours"](make_params(MODELS[model], DTYPES[dtype], device))} | recipes
+    yardstick, moved = memory_pass(device, copy_bytes)
+    steps = {name: recipe.step for name, recipe in recipes.items()}
+    times = interleave(steps | {"memory": yardstick}, device, rounds, warmup)
+    say(f"  {'':20}{'ms':>9}{'host ms':>9}{'x ours':>8}{'bytes/param':>13}")
     for name, recipe in recipes.items():
         seconds, host = times[name]
         ratio, held = seconds / times["ours"][0], recipe.held_bytes() / count
-        print(f"  {name:20}{seconds * 1e3:9.2f}{host * 1e3:9.2f}{ratio:8.2f}{held:13.2f}")
+        say(f"  {name:20}{seconds * 1e3:9.2f}{host * 1e3:9.2f}{ratio:8.2f}{held:13.2f}")
     reached, limit = TRAFFIC[dtype] * count / times["ours"][0], moved / times["memory"][0]
     kind = "a device copy" if device == "cuda" else "an in-place pass"
-    print(f"  ours moves {reached / 1e9:.1f} GB/s, {reached / limit:.0%} of {kind} ({limit / 1e9:.1f} GB/s)")
+    say(f"  ours moves {reached / 1e9:.1f} GB/s, {reached / limit:.0%} of {kind} ({limit / 1e9:.1f} GB/s)")
+    return Comparison({name: times[name][0] for name in recipes}, reached / limit)
 
 
 def main() -> None:

@@ -38,10 +38,11 @@ def time_once(step: Callable[[], object], device: str) -> tuple[float, float]:
 
 
 def interleave(
-    steps: dict[str, Callable[[], object]], device: str, rounds: int
+    steps: dict[str, Callable[[], object]], device: str, rounds: int, warmup: int = 3
 ) -> dict[str, tuple[float, ...]]:
-    """The median times of each step, after three rounds of warm-up."""
-    times = [{name: time_once(step, device) for name, step in steps.items()} for _ in range(3 + rounds)][3:]
+    """The median times of each step, after some rounds of warm-up."""
+    times = [{name: time_once(step, device) for name, step in steps.items()} for _ in range(warmup + rounds)]
+    times = times[warmup:]
     return {
         name: tuple(map(statistics.median, zip(*(t[name] for t in times), strict=True))) for name in steps
     }

@@ -23,6 +23,7 @@ def gpt_shapes(layers: int, width: int, vocabulary: int = 50257) -> Shapes:
 
 
 MODELS: dict[str, Shapes] = {
+    "rehearsal": [(130, 130), (7,)],  # small enough for interpreted kernels
     "tiny": gpt_shapes(2, 64, 256),
     "30m": gpt_shapes(6, 384),
     "gpt2": gpt_shapes(12, 768),

@@ -1,0 +1,28 @@
+"""The stages, in the order in which they run: the most informative first.
+
+To add one, write a function that takes a `Context` and name it here. It must also work, in seconds, when
+`context.rehearsal` is set: the tests rehearse every stage in this list.
+"""
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    name: str
+    function: str
+    """`module:name`. Only the stage's own process imports it."""
+    limit: float
+    """Seconds after which the stage is killed. Keep it under 8 minutes."""
+    summary: str
+
+
+STAGES = [
+    Stage("doctor", f"{__package__}.suite:doctor", 180, "versions, and the kernels against the reference"),
+    Stage("benchmark", f"{__package__}.benchmark:eager", 240, "the step against its eager peers"),
+    Stage("nccl", f"{__package__}.suite:nccl", 180, "collectives, optimizers and scalers on one NCCL rank"),
+    Stage("train-bf16", f"{__package__}.train:bf16", 420, "train.py in bf16: stop, resume and speed"),
+    Stage("tests", f"{__package__}.suite:gpu_tests", 450, "the other tests marked gpu"),
+    Stage("sweep", f"{__package__}.sweep:sweep", 420, "block sizes, warps and the register limit"),
+    Stage("train-fp16", f"{__package__}.train:fp16", 420, "train.py in fp16: stop, resume and speed"),
+    Stage("compiled", f"{__package__}.benchmark:compiled", 300, "the step against torch.compile"),
+]

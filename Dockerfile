@@ -6,7 +6,7 @@ FROM ${BASE}
 WORKDIR /opt/nemo-optim
 COPY . .
 
-# NVIDIA's images pin many packages through this variable, some at versions that NeMo does not accept.
+# NVIDIA's images pin many packages through this variable, which would keep pip from upgrading them for NeMo.
 ENV PIP_CONSTRAINT=""
 
 # A base that has torch keeps it, with the packages that were built against it: pip fails rather than replace

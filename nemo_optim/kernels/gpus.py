@@ -37,5 +37,6 @@ def why_no_gpu() -> str:
         torch.cuda.init()
     except RuntimeError as error:
         said = str(error).strip().splitlines()[0].rstrip(".")
-        return f'the driver does not start ("{said}"), so check nvidia-smi, and in Docker pass --gpus all'
+        chosen = "".join(f" and {name}={os.environ[name]}" for name in _VISIBILITY if name in os.environ)
+        return f'CUDA does not start ("{said}"), so check nvidia-smi{chosen}, and in Docker pass --gpus all'
     return "the driver reports none"

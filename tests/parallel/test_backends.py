@@ -1,5 +1,7 @@
 """Which device a group's collectives take, however its backend was named."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,15 +56,15 @@ def test_host_numbers_go_to_a_device_that_the_group_takes(plain_group_on_a_gpu_m
     assert collective_device(dist.new_group(backend="cpu:fake,cuda:fake"), [second]) == cpu
 
 
-@pytest.mark.usefixtures("plain_group_on_a_gpu_machine")
-def test_the_accumulating_scaler_sends_such_a_group_no_cpu_tensor(monkeypatch):
-    devices = []
+def overflow_on_the_last_rank():
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1.0), AccumulatingGradScaler("cuda", init_scale=8.0)
+    scaler.scale(weight.sum() * (math.inf if dist.get_rank() else 1.0)).backward()
+    scaler.step(optimizer)
+    return dist.get_backend(), scaler.update(), weight.grad is None
 
-    def tensor(data, *, dtype, device):  # This torch may have no CUDA to put it on.
-        devices.append(torch.device(device).type)
-        return torch.as_tensor(data, dtype=dtype)
 
-    monkeypatch.setattr(torch, "tensor", tensor)
-    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: None)
-    AccumulatingGradScaler("cpu", enabled=False).update()
-    assert devices == ["cuda"]
+@pytest.mark.simulated
+def test_the_accumulating_scaler_shares_an_overflow_over_a_plain_group_of_gpus(ranks):
+    found = ranks.run_on_simulated_cuda(2, overflow_on_the_last_rank, backend=None)
+    assert found == [("undefined", True, True)] * 2

@@ -2,10 +2,13 @@
 
 import os
 import re
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,8 @@ import torch.distributed as dist
 from nemo_optim.training import device, main, stall
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.world import World
+from tests.support.simulated_cuda import simulated_cuda
+from tests.training.small import small_config
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 TENSOR_PARALLEL = ("model.tensor_model_parallel_size=2", "trainer.devices=2")
@@ -49,6 +54,7 @@ def no_driver():
         ("gpu", {}, None, "trainer.accelerator=gpu, but .* built without GPU support"),
         ("gpu", {}, "13.0", "driver on your system is too old"),
         ("gpu", {"CUDA_VISIBLE_DEVICES": "-1"}, "13.0", "CUDA_VISIBLE_DEVICES='-1' hides every GPU"),
+        ("gpu", {"CUDA_VISIBLE_DEVICES": "9"}, "13.0", "check nvidia-smi and CUDA_VISIBLE_DEVICES=9"),
         ("gpu", {"SLURM_JOB_ID": "7"}, "13.0", "asked for no GPU, so add --gpus-per-node"),
         ("auto", {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "8"}, None, "ON_NODE=8.* built without GPU"),
         ("auto", {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}, "13.0", "without --gres=none"),
@@ -85,17 +91,19 @@ def test_gpus_that_torch_cannot_use_are_warned_of(machine, capsys, files, settin
     assert re.fullmatch(warning if warns else "", capsys.readouterr().err)
 
 
+@pytest.mark.simulated
 def test_cpu_trains_on_the_cpu_beside_gpus_and_hides_them(train, monkeypatch):
     expected, seen = train("trainer.accelerator=cpu").column("loss"), []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
-    monkeypatch.setattr(device, "count_gpus", lambda: 1)
     watch = "nemo_optim.training.run.note_progress"
     monkeypatch.setattr(watch, lambda *_: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
-    run = train("trainer.accelerator=cpu")
+    with simulated_cuda() as cuda, cuda.count_syncs() as syncs:  # This GPU stays in sight, as in a sweep.
+        run = train("trainer.accelerator=cpu")
     assert (run.column("loss"), run.err, seen[-1]) == (expected, "", "")
-    assert " on cpu" in run.out
+    assert "numba on cpu" in run.out
+    assert (cuda.launches, cuda.collectives, syncs) == ({}, {}, {})
 
 
 def meet(monkeypatch, ranks):
@@ -190,6 +198,31 @@ def test_a_stall_is_warned_of_before_nccls_timeout(monkeypatch):
     (message,) = said
     assert "no progress for 0.054 s" in message
     assert "trainer.distributed_timeout_minutes=0.001" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "watched"), [("cuda", 2, True), ("cuda", 1, False), ("cpu", 2, False)]
+)
+def test_gpu_ranks_get_the_stall_watch_and_a_local_triton_cache(tmp_path, monkeypatch, kind, ranks, watched):
+    def look(*_):
+        return any(thread.name == "stall watch" for thread in threading.enumerate())
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    stand_ins = {
+        "pick_device": lambda *_: torch.device(kind),
+        "import_quietly": lambda: None,
+        "process_group": lambda *_: nullcontext(),
+        "run_in_group": look,
+    }
+    config = small_config(f"exp_manager.explicit_log_dir='{tmp_path}/run'")
+    with mock.patch.dict(os.environ), mock.patch.multiple("nemo_optim.training.run", **stand_ins):
+        from nemo_optim.training.run import run
+
+        for name in ("TRITON_HOME", "TRITON_CACHE_DIR"):
+            os.environ.pop(name, None)
+        assert run(config, None, World(0, ranks, 0, ranks)) == watched
+        assert ("TRITON_HOME" in os.environ) == (kind == "cuda")
+    assert not look()
 
 
 def test_training_and_validation_both_count_as_progress(open_small_trainer, monkeypatch):

@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 from nemo_optim.parallel.model import (
     ModelParallelism,
     NormScope,
-    backend_for,
     check_group,
+    collective_device,
     default_data_group,
     expert_data_group,
     group_rank,
@@ -96,7 +96,7 @@ class DataParallelism:
         return _members(self.everyone)
 
     def check_device(self, device: torch.device) -> None:
-        if _collective_device(self.everyone, device) != device:
+        if _device_for(self.everyone, device) != device:
             raise ValueError(
                 "The parameters are on the CPU, but the process group's backend is "
                 f"{dist.get_backend_config(self.everyone)}, which takes no CPU tensors. Move the model to "
@@ -127,7 +127,7 @@ class DataParallelism:
     def highest(self, values: list[int], device: torch.device) -> list[int]:
         if group_size(self.everyone) == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.int64, device=_collective_device(self.everyone, device))
+        tensor = torch.tensor(values, dtype=torch.int64, device=_device_for(self.everyone, device))
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.everyone)
         return tensor.tolist()
 
@@ -137,7 +137,7 @@ class DataParallelism:
         for param in params:
             group = expert_data_group() if is_expert(param) else self.everyone
             if group_size(group) > 1 and param.numel():
-                values = param.detach().to(_collective_device(group, param.device)).contiguous()
+                values = param.detach().to(_device_for(group, param.device)).contiguous()
                 dist.broadcast(values, group=group, group_src=0)
                 if values.device != param.device or not param.is_contiguous():
                     param.copy_(values)
@@ -154,11 +154,9 @@ class DataParallelism:
         return NormScope(counted, groups)
 
 
-def _collective_device(group: ProcessGroup | None, home: torch.device) -> torch.device:
+def _device_for(group: ProcessGroup | None, home: torch.device) -> torch.device:
     """Where a tensor can join a collective. An optimizer may be built before its model moves to the GPU."""
-    if home.type == "cpu" and group_size(group) > 1 and backend_for(group, "cpu") is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return home
+    return collective_device(group) if home.type == "cpu" and group is not None and group.size() > 1 else home
 
 
 def _members(group: ProcessGroup | None) -> set[int]:

@@ -251,7 +251,7 @@ def _check_arguments(optimizer: Optimizer, accelerator: Accelerator, scaler: Gra
         raise ValueError("All of an accelerator's optimizers share one scaler. Pass it with the first")
     if isinstance(optimizer, DistributedFusedAdam) and accelerator.device_placement:
         here, there = optimizer._device, accelerator.device
-        if here.type != there.type:
+        if there.type not in (here.type, "cuda"):  # a move to a GPU keeps the same parameters
             raise ValueError(
                 f"The optimizer keeps its slices on {here}, but the model will move to {there}. Call "
                 "model.to(accelerator.device) before building a DistributedFusedAdam"

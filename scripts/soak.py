@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.training.checkpoints.store import Store
 
 TRAIN = Path(__file__).parents[1] / "train.py"
@@ -103,9 +103,9 @@ def outcome(folder: Path) -> tuple[list[dict], dict[str, bytes]]:
     metadata = read_metadata(checkpoint)
     entries = metadata.state_dict_metadata.items()
     blocks = [
-        Block.entire(key, torch.empty(entry.size, dtype=entry.properties.dtype)) for key, entry in entries
+        Chunk.of_tensor(key, torch.empty(entry.size, dtype=entry.properties.dtype)) for key, entry in entries
     ]
-    read_blocks(checkpoint, metadata, blocks)
+    read_chunks(checkpoint, metadata, blocks)
     return rows, {block.key: block.data.view(-1).view(torch.uint8).numpy().tobytes() for block in blocks}
 
 

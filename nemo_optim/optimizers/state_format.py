@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 
@@ -37,11 +38,7 @@ def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
         )
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it lacks {sorted(missing)}")
-    if (version := state_dict.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-        raise ValueError(
-            f"This state dict has format {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade nemo-optim"
-        )
+    check_format_version("This state dict", state_dict.get("format_version", 1), FORMAT_VERSION)
 
 
 def pair_up(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState, _refresh_per_optimizer_state
 from torch.optim import Optimizer
 
+from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.scaling.alarm import Alarm
 from nemo_optim.scaling.handshake import UnscalingOptimizer
@@ -158,11 +159,7 @@ class GradScaler(torch.amp.GradScaler):
         """Load our state or that of torch's scaler. The addresses of the tensors do not change."""
         if not self._enabled:
             return
-        if state_dict.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise ValueError(
-                f"This scaler state has format {state_dict['format_version']}, and this release reads up "
-                f"to {FORMAT_VERSION}. Upgrade nemo-optim"
-            )
+        check_format_version("This scaler state", state_dict.get("format_version", 1), FORMAT_VERSION)
         if missing := {"scale", "_growth_tracker"} - state_dict.keys():
             raise ValueError(f"This is not the state of an enabled scaler: it lacks {sorted(missing)}")
         values = {name: state_dict.get(name, value) for name, value in asdict(self._settings()).items()}

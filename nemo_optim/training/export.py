@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS
-from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints.store import MANIFEST, Store, find_damage, read_manifest
 from nemo_optim.training.console import warn
@@ -107,5 +107,5 @@ def _read_masters(checkpoint: Path, manifest: dict[str, Any]) -> Iterator[tuple[
 def _read(checkpoint: Path, metadata: Metadata, key: str) -> Tensor:
     entry: Any = metadata.state_dict_metadata[key]
     tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
-    read_blocks(checkpoint, metadata, [Block.entire(key, tensor)])
+    read_chunks(checkpoint, metadata, [Chunk.of_tensor(key, tensor)])
     return tensor

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.files import replace_text
+from nemo_optim.checkpoint.atomic import replace_text
 from nemo_optim.training.errors import TrainingError
 
 # In the run folder.

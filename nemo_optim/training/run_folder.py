@@ -14,7 +14,7 @@ from typing import IO
 
 from omegaconf import OmegaConf
 
-from nemo_optim.storage.files import replace_text
+from nemo_optim.checkpoint.atomic import replace_text
 from nemo_optim.training.config import Config, ExpManagerConfig
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError

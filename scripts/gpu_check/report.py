@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_optim.storage.files import replace_text
+from nemo_optim.checkpoint.atomic import replace_text
 
 _GPU_TITLE = "# GPU check\n"
 _REHEARSAL_TITLE = (

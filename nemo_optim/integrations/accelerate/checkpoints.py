@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch.nn import Module
 
+from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.parallel.model import group_rank, group_size
 
 ELSEWHERE = {"saved_by_model_parallel_rank": True}
@@ -99,10 +100,7 @@ def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: 
             f"{group_size(grid.model)} ranks"
         )
     part = torch.load(_part(folder, group_rank(grid.model)), map_location="cpu", weights_only=True)
-    if part["format_version"] > _FORMAT_VERSION:
-        raise ValueError(
-            f"{folder} has format {part['format_version']}, from a later release. Upgrade nemo-optim"
-        )
+    check_format_version(folder, part["format_version"], _FORMAT_VERSION)
     saved = part["layout"] | {"models": len(part["models"]), "optimizers": len(part["optimizers"])}
     if saved != (here := _layout(wrappers) | {"models": len(models), "optimizers": len(wrappers)}):
         raise ValueError(f"{folder} was saved with {saved}, but this run has {here}. They must be the same")

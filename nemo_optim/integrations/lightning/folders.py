@@ -8,7 +8,6 @@ import os
 import shutil
 import uuid
 import warnings
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,20 +16,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from nemo_optim.checkpoint.atomic import commit_folder, hidden_sibling, remove_folder, replacing, sync
+from nemo_optim.checkpoint.dcp import Chunk, check_files, write_chunks
+from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.integrations.lightning import shards
-from nemo_optim.storage.blocks import Block, read_metadata, write_blocks
-from nemo_optim.storage.files import sync
 
 FORMAT_VERSION = 1
 MAIN, _KEY, _BLOCKS = "lightning.pt", "nemo_optim_shards", "optimizers-"
 
 
-def save(folder: Path, checkpoint: dict[str, Any], blocks: list[Block]) -> None:
+def save(folder: Path, checkpoint: dict[str, Any], blocks: list[Chunk]) -> None:
     """Collective. If it fails anywhere it raises everywhere, and what was there before is whole."""
     assert dist.group.WORLD is not None
     target = _on_first_rank(folder, lambda: _make_room(folder))
     try:
-        write_blocks(target, blocks, dist.group.WORLD)
+        write_chunks(target, blocks, dist.group.WORLD)
     except CheckpointException as error:
         if dist.get_rank() == 0:
             _discard(folder, target)
@@ -40,18 +40,14 @@ def save(folder: Path, checkpoint: dict[str, Any], blocks: list[Block]) -> None:
 
 
 def remove(folder: Path) -> None:
-    if folder.is_symlink():
-        folder.unlink()
-        return
     try:
-        shutil.rmtree(aside := _hidden(folder, "pruned"), ignore_errors=True)
-        shutil.rmtree(folder.rename(aside))
+        remove_folder(folder, aside=hidden_sibling(folder, "pruned"))
     except OSError as error:  # NFS refuses while a reader has a file open, which need not stop training
         warnings.warn(f"{folder} could not be removed: {error}", stacklevel=1)
 
 
 def replace_with_file(folder: Path, checkpoint: dict[str, Any]) -> None:
-    _replace(file := _hidden(folder, "partial-file"), checkpoint)
+    _replace(file := hidden_sibling(folder, "partial-file"), checkpoint)
     remove(folder)
     file.rename(folder)
 
@@ -66,20 +62,8 @@ def find_blocks(checkpoint: dict[str, Any], file: Path) -> Path | None:
     """The blocks of the checkpoint that was read from this file, if it is sharded."""
     if (note := checkpoint.get(_KEY)) is None:
         return None
-    if note["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{file} has format {note['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade nemo-optim"
-        )
+    check_format_version(file, note["format_version"], FORMAT_VERSION)
     return file.resolve().parent / Path(note["folder"]).name
-
-
-def check_blocks(blocks: Path) -> None:
-    """Every rank finds a missing or shortened file, whether or not it needs that one."""
-    for info in read_metadata(blocks).storage_data.values():
-        file = blocks / info.relative_path
-        if not file.is_file() or file.stat().st_size < info.offset + info.length:
-            raise OSError(f"{file} is missing or cut short. All ranks must see one file system")
 
 
 def consolidate_checkpoint(folder: str | os.PathLike, file: str | os.PathLike) -> None:
@@ -93,7 +77,7 @@ def consolidate_checkpoint(folder: str | os.PathLike, file: str | os.PathLike) -
         raise IsADirectoryError(f"{file} is a folder. Give the name of the file to write")
     checkpoint = torch.load(source, map_location="cpu", weights_only=False)
     if (blocks := find_blocks(checkpoint, source)) is not None:
-        check_blocks(blocks)
+        check_files(blocks)
         del checkpoint[_KEY]
         checkpoint["optimizer_states"] = [
             shards.read_whole(state, blocks) if shards.SHARDED in state else state
@@ -117,13 +101,8 @@ def _on_first_rank(folder: Path, work: Callable[[], Any]) -> Any:
     return outcome[0]
 
 
-def _hidden(path: Path, kind: str) -> Path:
-    """Without the name itself, in which NeMo would find a score or "last"."""
-    return path.with_name(f".{kind}-{zlib.crc32(os.fsencode(path.name)):08x}")
-
-
 def _make_room(folder: Path) -> Path:
-    home = _hidden(folder, "partial")
+    home = hidden_sibling(folder, "partial")
     shutil.rmtree(home, ignore_errors=True)
     if folder.is_dir() and not folder.is_symlink():
         if (folder / MAIN).is_file():
@@ -136,14 +115,14 @@ def _make_room(folder: Path) -> Path:
 
 
 def _discard(folder: Path, blocks: Path) -> None:
-    """The disk may well be full."""
+    """Delete a partial checkpoint. Errors are ignored, since the disk may be full."""
     shutil.rmtree(blocks if blocks.parent == folder else blocks.parent, ignore_errors=True)
 
 
 def _commit(folder: Path, blocks: Path, checkpoint: dict[str, Any]) -> None:
     home = blocks.parent
     try:
-        check_blocks(blocks)
+        check_files(blocks)
         sync(blocks)
         _replace(home / MAIN, checkpoint | {_KEY: {"format_version": FORMAT_VERSION, "folder": blocks.name}})
     except Exception:
@@ -153,19 +132,12 @@ def _commit(folder: Path, blocks: Path, checkpoint: dict[str, Any]) -> None:
     if home != folder:
         if folder.is_symlink() or folder.is_file():
             folder.unlink()
-        home.rename(folder)
-        sync(folder.parent)
+        commit_folder(home, folder)
     for old in folder.glob(f"{_BLOCKS}*"):
         if old.name != blocks.name:
             shutil.rmtree(old, ignore_errors=True)
 
 
 def _replace(file: Path, checkpoint: dict[str, Any]) -> None:
-    draft = _hidden(file, "partial")
-    try:
-        with draft.open("wb") as stream:
-            torch.save(checkpoint, stream)
-        sync(draft)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(file) as draft, draft.open("wb") as stream:
+        torch.save(checkpoint, stream)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.optimizers import state_format
 from nemo_optim.optimizers.adam_base import Piece
 from nemo_optim.optimizers.base import stepping
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.parallel.model import group_rank
-from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 
 Outline = dict[str, Any]
 SHARDED = "sharded"
@@ -33,7 +33,7 @@ def outlines(checkpoint: dict[str, Any]) -> list[Outline]:
     return [state for state in checkpoint.get("optimizer_states", ()) if SHARDED in state]
 
 
-def own_blocks(optimizer: DistributedFusedAdam, number: int) -> list[Block]:
+def own_blocks(optimizer: DistributedFusedAdam, number: int) -> list[Chunk]:
     """On the CPU. Of ranks that hold the same slices, the first saves them."""
     pieces = [] if group_rank(optimizer._replicas()) else optimizer._pieces()
     return [
@@ -67,7 +67,7 @@ def load(optimizer: Optimizer, saved: Outline, folder: Path) -> None:
         wanted = set(stored)  # some may be frozen for now
         optimizer._layout.place([p for p in optimizer._layout.params[::-1] if p in wanted or p.requires_grad])
         pieces = [piece for piece in optimizer._blank_pieces(None) if piece.param in wanted]
-        read_blocks(folder, metadata, [block for _, block in _blocks(optimizer, number, pieces)])
+        read_chunks(folder, metadata, [block for _, block in _blocks(optimizer, number, pieces)])
         optimizer._load_settings(settings)
 
 
@@ -81,10 +81,10 @@ def read_whole(saved: Outline, folder: Path) -> dict[str, Any]:
         number, index, role = key.split("/")
         if int(number) == saved[SHARDED]["optimizer"]:
             data = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-            blocks.append(Block.entire(key, data))
+            blocks.append(Chunk.of_tensor(key, data))
             shape = () if role == "step" else saved[SHARDED]["shapes"][int(index)]
             state.setdefault(int(index), {})[role] = data.view(shape)
-    read_blocks(folder, metadata, blocks)
+    read_chunks(folder, metadata, blocks)
     return {
         "state": {index: state[index] for index in sorted(state) if state[index]["step"] > 0},
         "param_groups": saved["param_groups"],
@@ -94,10 +94,10 @@ def read_whole(saved: Outline, folder: Path) -> dict[str, Any]:
 
 def _blocks(
     optimizer: DistributedFusedAdam, number: int, pieces: list[Piece]
-) -> Iterator[tuple[Piece, Block]]:
+) -> Iterator[tuple[Piece, Chunk]]:
     indices = {param: index for index, param in enumerate(optimizer.parameters())}
     for piece in pieces:
         prefix = f"{number}/{indices[piece.param]}"
-        yield piece, Block.entire(f"{prefix}/step", piece.step)
+        yield piece, Chunk.of_tensor(f"{prefix}/step", piece.step)
         for role, flat in piece.state.items():
-            yield piece, Block(f"{prefix}/{role}", [piece.param.numel()], [piece.offset], flat)
+            yield piece, Chunk(f"{prefix}/{role}", [piece.param.numel()], [piece.offset], flat)

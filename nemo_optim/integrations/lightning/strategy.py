@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision, 
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
+from nemo_optim.checkpoint.dcp import check_files
 from nemo_optim.integrations.lightning import folders, shards
 from nemo_optim.integrations.lightning.precision import FusedPrecision
 from nemo_optim.integrations.lightning.steppers import bare, find_ours
@@ -153,7 +154,7 @@ class Zero2Strategy(DDPStrategy):
                         "The checkpoint has only the outline of a sharded optimizer. Save with "
                         "trainer.save_checkpoint, which also writes the state"
                     )
-                folders.check_blocks(self._blocks)
+                check_files(self._blocks)
                 shards.load(optimizer, state, self._blocks)
             else:
                 optimizer.load_state_dict(state)

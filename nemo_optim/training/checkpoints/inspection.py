@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.blocks import METADATA, read_metadata
+from nemo_optim.checkpoint.dcp import METADATA, read_metadata
 from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, find_damage, read_manifest
 from nemo_optim.training.console import table
 from nemo_optim.training.errors import ConfigError

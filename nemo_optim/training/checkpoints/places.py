@@ -8,7 +8,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from nemo_optim.storage.blocks import Block, boxes
+from nemo_optim.checkpoint.dcp import Chunk, split_into_chunks
 
 _BY_TOKEN = ("embedding.word_embeddings.weight", "output_layer.weight")
 
@@ -20,12 +20,12 @@ class Place(NamedTuple):
     """Without the rows that pad the vocabulary, whose number depends on the layout."""
     corner: tuple[int, ...]
 
-    def blocks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Block]:
+    def blocks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Chunk]:
         """For a run of elements of this rank's part, or of state that is shaped like it."""
-        for within, box in boxes(self.shape, start, flat):
+        for within, box in split_into_chunks(self.shape, start, flat):
             corner = [outer + inner for outer, inner in zip(self.corner, within, strict=True)]
             if (rows := self.whole[0] - corner[0]) > 0:
-                yield Block(f"{role}/{self.name}", self.whole, corner, box[:rows])
+                yield Chunk(f"{role}/{self.name}", self.whole, corner, box[:rows])
 
     def part_of(self, whole: Tensor) -> Tensor:
         """A copy of this rank's part of an unsplit tensor, padded with zeros."""

@@ -9,17 +9,19 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch.distributed.checkpoint.metadata import Metadata
 
-from nemo_optim.storage.blocks import Block, read_blocks
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks
 from nemo_optim.training.loop import Trainer
 
 _LAYOUT = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel")
 
 
-def blocks(device: torch.device) -> list[Block]:
+def blocks(device: torch.device) -> list[Chunk]:
     """Copies of the states of the device's generator, then of megatron-core's named streams."""
     default = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
     states = {"default": default, **tensor_parallel.get_cuda_rng_tracker().get_states()}
-    return [Block.entire(f"random/{dist.get_rank()}/{name}", state.clone()) for name, state in states.items()]
+    return [
+        Chunk.of_tensor(f"random/{dist.get_rank()}/{name}", state.clone()) for name, state in states.items()
+    ]
 
 
 def restore(trainer: Trainer, folder: Path, metadata: Metadata, manifest: dict[str, Any]) -> None:
@@ -32,7 +34,7 @@ def restore(trainer: Trainer, folder: Path, metadata: Metadata, manifest: dict[s
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed), force_reset_rng=True)
         return
     found = blocks(device)
-    read_blocks(folder, metadata, found)
+    read_chunks(folder, metadata, found)
     states = {block.key.split("/", 2)[2]: block.data for block in found}
     (torch.cuda.set_rng_state if device.type == "cuda" else torch.set_rng_state)(states.pop("default"))
     tensor_parallel.get_cuda_rng_tracker().set_states(states)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
+from nemo_optim.checkpoint.dcp import Chunk, write_chunks
 from nemo_optim.kernels.pages import with_huge_pages
-from nemo_optim.storage.blocks import Block, write_blocks
 from nemo_optim.training.checkpoints.state import describe, own_blocks
 from nemo_optim.training.checkpoints.store import Store, checksum
 from nemo_optim.training.errors import TrainingError
@@ -50,10 +50,10 @@ class Saver:
         if self._thread is not None:
             self._thread.join()
 
-    def _write(self, step: int, blocks: list[Block], manifest: dict[str, Any]) -> None:
+    def _write(self, step: int, blocks: list[Chunk], manifest: dict[str, Any]) -> None:
         partial, group = self._store.partial(step), self._group
         try:
-            files = write_blocks(partial, blocks, group)
+            files = write_chunks(partial, blocks, group)
             blocks.clear()
             sums: list[Any] = [None] * group.size()
             dist.all_gather_object(sums, {path.name: checksum(path) for path in files}, group)

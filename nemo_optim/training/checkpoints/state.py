@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import Metadata
 
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.storage.blocks import Block, read_blocks, read_metadata
 from nemo_optim.training.architecture import Architecture
 from nemo_optim.training.checkpoints import randomness
 from nemo_optim.training.checkpoints.places import find_places
@@ -45,7 +45,7 @@ def describe(trainer: Trainer) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def own_blocks(trainer: Trainer) -> Iterator[Block]:
+def own_blocks(trainer: Trainer) -> Iterator[Chunk]:
     """What this rank saves, as views of the live state. Ranks that hold the same tensors share them out."""
     trainer.finish()
     places, optimizer = find_places(trainer.model), trainer.optimizer
@@ -64,7 +64,7 @@ def own_blocks(trainer: Trainer) -> Iterator[Block]:
             for role, flat in piece.state.items():
                 yield from place.blocks(role, flat, piece.offset)
             if piece.offset == 0 and not any(place.corner):
-                yield Block.entire(f"step/{place.name}", piece.step)
+                yield Chunk.of_tensor(f"step/{place.name}", piece.step)
     elif replicas.rank() == 0:
         yield _foreign_block(optimizer.state_dict())
     yield from randomness.blocks(trainer.device)
@@ -84,14 +84,14 @@ def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
             warn("the checkpoint's master weights are dropped, because this run keeps none.")
         for piece in pieces:
             place = places[piece.param]
-            blocks.append(Block.entire(f"step/{place.name}", piece.step))
+            blocks.append(Chunk.of_tensor(f"step/{place.name}", piece.step))
             for role in piece.state.keys() & roles:
                 blocks += place.blocks(role, piece.state[role], piece.offset)
     else:
         _restore_foreign(trainer, folder, metadata)
         for param, place in places.items() if "master" in roles else ():  # format 1 has them in the above
             blocks += place.blocks("master", optimizer._current_master(param).view(-1))
-    read_blocks(folder, metadata, blocks)
+    read_chunks(folder, metadata, blocks)
     if trainer.scaler is not None:
         restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale
         _restore_scaler(trainer.scaler, {} if restarted else manifest["scaler"])
@@ -125,20 +125,20 @@ def _foreign_key() -> str:
     return f"optimizer/{parallel_state.get_model_parallel_group().rank()}"
 
 
-def _foreign_block(state_dict: dict[str, Any]) -> Block:
+def _foreign_block(state_dict: dict[str, Any]) -> Chunk:
     """Without the masters, which are saved by name so that an export can find them."""
     state = {
         key: {role: value for role, value in entry.items() if role not in MASTER_KEYS}
         for key, entry in state_dict["state"].items()
     }
     torch.save(state_dict | {"state": state}, file := io.BytesIO())
-    return Block.entire(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
+    return Chunk.of_tensor(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
 
 
 def _restore_foreign(trainer: Trainer, folder: Path, metadata: Metadata) -> None:
     entry: Any = metadata.state_dict_metadata[_foreign_key()]
     data: Tensor = torch.empty(entry.size, dtype=torch.uint8)
-    read_blocks(folder, metadata, [Block.entire(_foreign_key(), data)])
+    read_chunks(folder, metadata, [Chunk.of_tensor(_foreign_key(), data)])
     saved = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
     for theirs, ours in zip(saved["param_groups"], trainer.optimizer.param_groups, strict=True):
         theirs.update({key: value for key, value in ours.items() if key not in ("params", "step")})

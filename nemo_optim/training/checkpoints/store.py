@@ -5,13 +5,12 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.files import sync, write_synced
+from nemo_optim.checkpoint.atomic import commit_folder, remove_folder, replace_text, sync
+from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.training.console import warn
-from nemo_optim.training.errors import ConfigError
 
 FORMAT_VERSION = 2
 MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
@@ -53,13 +52,11 @@ class Store:
         """Takes the checksums of files that are on disk by now."""
         if missing := [name for name in sums if not (partial / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}. The run folder must be shared by all nodes")
-        write_synced(partial / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
+        replace_text(partial / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
         sums = sums | {MANIFEST: checksum(partial / MANIFEST)}
-        write_synced(partial / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
-        sync(partial)
-        partial.rename(partial.with_suffix(""))
-        for folder in (self.root, self.root.parent):
-            sync(folder)
+        replace_text(partial / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
+        commit_folder(partial, partial.with_suffix(""))
+        sync(self.root.parent)
         for old in self.complete()[keep:]:
             _remove(old)
 
@@ -67,10 +64,7 @@ class Store:
 def _remove(folder: Path) -> None:
     """NFS refuses while a reader has a file open, which is no reason to stop training."""
     try:
-        if folder.is_symlink():
-            folder.unlink()
-        else:
-            shutil.rmtree(folder if folder.suffix else folder.rename(folder.with_suffix(_PRUNED)))
+        remove_folder(folder, aside=folder if folder.suffix else folder.with_suffix(_PRUNED))
     except OSError as error:
         warn(f"{folder} could not be removed ({error.strerror}). The next start tries again.")
 
@@ -108,8 +102,5 @@ def _check_version(folder: Path) -> None:
         version = read_manifest(folder)["format_version"]
     except (ValueError, KeyError, TypeError):
         return  # the checksums will name the damage
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ConfigError(
-            f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade nemo-optim."
-        )
+    if isinstance(version, int):
+        check_format_version(folder, version, FORMAT_VERSION)

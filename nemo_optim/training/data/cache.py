@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.files import sync, write_synced
+from nemo_optim.checkpoint.atomic import replace_text, sync
 from nemo_optim.training.errors import ConfigError
 
 Facts = dict[str, Any]
@@ -64,7 +64,7 @@ class Cache:
             if keep:
                 with suppress(OSError):  # a read-only cache still serves its tokens
                     draft = path.with_suffix(f".{uuid.uuid4().hex}")
-                    write_synced(draft, json.dumps(facts))
+                    replace_text(draft, json.dumps(facts))
                     draft.replace(path)
             return facts
 
@@ -172,7 +172,7 @@ def _build(folder: Path, fill: Callable[[Path], Facts]) -> None:
     try:
         facts = fill(draft)
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        write_synced(draft / _FACTS, json.dumps(facts | {"sizes": sizes}, indent=1))
+        replace_text(draft / _FACTS, json.dumps(facts | {"sizes": sizes}, indent=1))
         for path in (*draft.iterdir(), draft):
             sync(path)
         if folder.exists() and _whole(folder) is None:

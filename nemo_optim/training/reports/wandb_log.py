@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.storage.files import replace_text
+from nemo_optim.checkpoint.atomic import replace_text
 from nemo_optim.training.config import Config, ExpManagerConfig
 from nemo_optim.training.console import warn
 from nemo_optim.training.errors import ConfigError, suggest

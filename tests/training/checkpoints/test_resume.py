@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_optim.storage.blocks import boxes
+from nemo_optim.checkpoint.dcp import split_into_chunks
 from nemo_optim.training.errors import TrainingError
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import (
@@ -138,7 +138,7 @@ def test_any_run_of_elements_is_cut_into_the_right_boxes(shape):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     for start in range(whole.numel()):
         for stop in range(start + 1, whole.numel() + 1):
-            found = list(boxes(shape, start, whole.view(-1)[start:stop]))
+            found = list(split_into_chunks(shape, start, whole.view(-1)[start:stop]))
             assert sum(box.numel() for _, box in found) == stop - start
             for corner, box in found:
                 assert_same(

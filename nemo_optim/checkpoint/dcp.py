@@ -1,4 +1,4 @@
-"""Blocks of named tensors, to and from torch.distributed.checkpoint's files."""
+"""Writes and reads chunks of named tensors, in the files of torch.distributed.checkpoint (DCP)."""
 
 import math
 import pickle
@@ -34,25 +34,25 @@ _ALLOWED = {
 }
 
 
-class Block(NamedTuple):
-    """A box within the whole tensor of some name."""
+class Chunk(NamedTuple):
+    """A rectangular part of the global tensor that is saved under `key`."""
 
     key: str
-    whole: Sequence[int]
-    corner: Sequence[int]
+    global_shape: Sequence[int]
+    global_offset: Sequence[int]
     data: Tensor
 
     @classmethod
-    def entire(cls, key: str, data: Tensor) -> "Block":
+    def of_tensor(cls, key: str, data: Tensor) -> "Chunk":
         return cls(key, data.shape, [0] * data.dim(), data)
 
     @property
-    def chunk(self) -> ChunkStorageMetadata:
-        return ChunkStorageMetadata(Size(self.corner), self.data.shape)
+    def metadata(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(Size(self.global_offset), self.data.shape)
 
 
-def boxes(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[tuple[list[int], Tensor]]:
-    """Cut a run of a tensor's elements, in row-major order from `start`, into boxes with their corners."""
+def split_into_chunks(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[tuple[list[int], Tensor]]:
+    """Cut a run of a tensor's elements, in row-major order from `start`, into chunks and their offsets."""
     if not shape:
         yield [], flat.view(())
         return
@@ -65,17 +65,18 @@ def boxes(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[tuple[list
         else:
             size = min(len(flat), row - within)
             yield from (
-                ([index, *corner], box[None]) for corner, box in boxes(shape[1:], within, flat[:size])
+                ([index, *offset], part[None])
+                for offset, part in split_into_chunks(shape[1:], within, flat[:size])
             )
         start, flat = start + size, flat[size:]
 
 
-def write_blocks(folder: Path, blocks: list[Block], group: ProcessGroup) -> list[Path]:
-    """Collective. Takes CPU tensors, syncs them to disk, and returns the files that this rank wrote."""
+def write_chunks(folder: Path, chunks: list[Chunk], group: ProcessGroup) -> list[Path]:
+    """Write CPU tensors and sync them to disk. Collective. Returns the files that this rank wrote."""
     dcp.save(
         {},
         storage_writer=_Writer(folder, per_thread_copy_ahead=0),
-        planner=_Saving(blocks),
+        planner=_Saving(chunks),
         process_group=group,
     )
     return [*folder.glob(f"__{group.rank()}_*"), *([folder / METADATA] if group.rank() == 0 else [])]
@@ -90,22 +91,30 @@ def read_metadata(folder: Path) -> Metadata:
     return metadata
 
 
-def read_blocks(folder: Path, metadata: Metadata, blocks: list[Block]) -> None:
-    """Fill each block from the saved ones that it overlaps. torch reads those with `weights_only=True`."""
+def read_chunks(folder: Path, metadata: Metadata, chunks: list[Chunk]) -> None:
+    """Fill each chunk from the saved ones that it overlaps. torch reads those with `weights_only=True`."""
     requests = []
-    for number, block in enumerate(blocks):
-        saved: Any = metadata.state_dict_metadata.get(block.key)
-        found = create_read_items_for_chunk_list(block.key, saved, [block.chunk]) if saved else []
+    for number, chunk in enumerate(chunks):
+        saved: Any = metadata.state_dict_metadata.get(chunk.key)
+        found = create_read_items_for_chunk_list(chunk.key, saved, [chunk.metadata]) if saved else []
         if (
             not found
-            or saved.size != tuple(block.whole)
-            or sum(r.lengths.numel() for r in found) != block.data.numel()
+            or saved.size != tuple(chunk.global_shape)
+            or sum(r.lengths.numel() for r in found) != chunk.data.numel()
         ):
-            raise ConfigError(f"{folder} holds no whole {block.key} of shape {tuple(block.whole)}.")
-        requests += [replace(request, dest_index=MetadataIndex(block.key, index=number)) for request in found]
+            raise ConfigError(f"{folder} holds no whole {chunk.key} of shape {tuple(chunk.global_shape)}.")
+        requests += [replace(request, dest_index=MetadataIndex(chunk.key, index=number)) for request in found]
     reader = dcp.FileSystemReader(folder)
     reader.set_up_storage_reader(metadata, is_coordinator=False)
-    reader.read_data(dcp.LoadPlan(requests), _Loading(blocks)).wait()
+    reader.read_data(dcp.LoadPlan(requests), _Loading(chunks)).wait()
+
+
+def check_files(folder: Path) -> None:
+    """Raise if any rank's file is missing or too short, whether or not this rank needs it."""
+    for info in read_metadata(folder).storage_data.values():
+        file = folder / info.relative_path
+        if not file.is_file() or file.stat().st_size < info.offset + info.length:
+            raise OSError(f"{file} is missing or cut short. All ranks must see one file system")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -117,31 +126,33 @@ class _Unpickler(pickle.Unpickler):
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """torch would record the folder's path."""
+        """Leave out the folder's path, which torch would record."""
 
 
 class _Saving(dcp.DefaultSavePlanner):
-    def __init__(self, blocks: list[Block]) -> None:
+    def __init__(self, chunks: list[Chunk]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks = {MetadataIndex(block.key, block.corner): block for block in blocks}
+        self._chunks = {MetadataIndex(chunk.key, chunk.global_offset): chunk for chunk in chunks}
 
     def create_local_plan(self) -> dcp.SavePlan:
-        def item(index: MetadataIndex, block: Block) -> WriteItem:
-            data = TensorWriteData(block.chunk, TensorProperties(block.data.dtype), Size(block.whole))
+        def item(index: MetadataIndex, chunk: Chunk) -> WriteItem:
+            data = TensorWriteData(
+                chunk.metadata, TensorProperties(chunk.data.dtype), Size(chunk.global_shape)
+            )
             return WriteItem(index, WriteItemType.SHARD, tensor_data=data)
 
-        self.plan = dcp.SavePlan([item(*entry) for entry in self._blocks.items()])
+        self.plan = dcp.SavePlan([item(*entry) for entry in self._chunks.items()])
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._blocks[write_item.index].data
+        return self._chunks[write_item.index].data
 
 
 class _Loading(dcp.DefaultLoadPlanner):
-    def __init__(self, blocks: list[Block]) -> None:
+    def __init__(self, chunks: list[Chunk]) -> None:
         super().__init__()
-        self._blocks = blocks
+        self._chunks = chunks
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None
-        return self._blocks[index.index].data
+        return self._chunks[index.index].data

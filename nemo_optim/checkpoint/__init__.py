@@ -1,0 +1,1 @@
+"""What every kind of checkpoint shares: DCP files, atomic writes and format versions."""

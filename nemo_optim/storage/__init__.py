@@ -1,1 +1,0 @@
-"""Tensors and files on disk, for the trainer and the integrations alike."""

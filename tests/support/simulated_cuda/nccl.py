@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from tests.support.simulated_cuda.state import UNDECIDED, current, device_at, is_device, location
+from tests.support.simulated_cuda.state import UNDECIDED, current, device_at, is_device, location, suspended
 
 _MISSING_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _NEED_CONTIGUOUS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
@@ -17,7 +17,7 @@ _BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
 @contextmanager
 def installed(patch):
     """Groups that outlive the simulation are gloo's again."""
-    create, posing = c10d._new_process_group_helper, []
+    create, wait, posing = c10d._new_process_group_helper, dist.Work.wait, []
 
     def create_over_gloo(size, rank, ranks, backend, store, name, backend_options=None, **options):
         if "nccl" not in backend and backend != dist.Backend.UNDEFINED:
@@ -30,6 +30,12 @@ def installed(patch):
             posing.append(group.group_name)
         return group, group_store
 
+    def wait_unobserved(work, *args, **kwargs):
+        """gloo copies some results out of buffers of its own as it is waited for."""
+        with suspended():
+            return wait(work, *args, **kwargs)
+
+    patch.setattr(dist.Work, "wait", wait_unobserved)
     patch.setattr(c10d, "_new_process_group_helper", create_over_gloo)
     patch.setattr(c10d, "default_pg_nccl_timeout", timedelta(minutes=10))
     patch.setattr(c10d, "_NCCL_AVAILABLE", True)

@@ -1,4 +1,4 @@
-"""`torch.cuda` for the simulated machine: its devices, generators, streams and autocast."""
+"""`torch.cuda` and `torch.accelerator` for the simulated machine: its devices, generators, streams and autocast."""
 
 import time
 from contextlib import contextmanager
@@ -8,7 +8,8 @@ import torch
 
 from tests.support.simulated_cuda.state import current, thread
 
-MEMORY = 80 << 30
+MEMORY = 2 << 30
+"""Only reported. It is small, so that tests which ask for a large card skip themselves."""
 PROPERTIES = SimpleNamespace(
     name="Simulated CUDA device", major=9, minor=0, total_memory=MEMORY, multi_processor_count=132
 )
@@ -54,6 +55,9 @@ class Stream:
     def wait_stream(self, stream):
         pass
 
+    def is_capturing(self):
+        return False
+
     def query(self):
         return True
 
@@ -97,6 +101,14 @@ def install(patch, simulation):
         raise NotImplementedError("The simulated CUDA device does not capture graphs")
 
     bindings = {
+        "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+        "_accelerator_getDeviceIndex": lambda: thread.device,
+        "_accelerator_setDeviceIndex": exchange_device,
+        "_accelerator_exchangeDevice": exchange_device,
+        "_accelerator_maybeExchangeDevice": exchange_device,
+        "_accelerator_getStream": lambda index: streams[index],
+        "_accelerator_synchronizeDevice": lambda index: simulation.record_sync("synchronize"),
+        "_accelerator_emptyCache": lambda: None,
         "_cuda_getDeviceCount": lambda: simulation.devices,
         "_cuda_getDevice": lambda: thread.device,
         "_cuda_setDevice": exchange_device,

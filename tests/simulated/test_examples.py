@@ -1,0 +1,75 @@
+"""The examples of docs/lightning.md and docs/accelerate.md, on the simulated CUDA device."""
+
+from importlib import import_module
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from nemo_optim.training.quiet import import_quietly
+from tests.integrations import lightning_support
+from tests.integrations.test_transformers_trainer import FINE_TUNE, logged, run_example, run_the_loop
+from tests.support.simulated_cuda import current, simulated_cuda
+
+pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:'pin_memory' argument")]
+
+
+def with_launches(function, *args):
+    """The function's result, and how often it ran Triton's update."""
+    return function(*args), current().launches["update"]
+
+
+def import_frameworks():
+    import_quietly(["nemo.core", "nemo_optim.integrations.lightning"])
+
+
+def test_fused_precision(tmp_path):
+    expected = lightning_support.run_example("FusedPrecision", tmp_path)
+    torch.manual_seed(0)
+    with simulated_cuda():
+        result, launches = with_launches(lightning_support.run_example, "FusedPrecision", tmp_path)
+    assert result == (*expected[:2], pytest.approx(expected[2], rel=1e-6))
+    assert launches == 4
+
+
+@pytest.mark.parametrize("heading", ["Zero2Strategy", "NeMo"])
+def test_lightning_on_two_ranks(ranks, tmp_path, heading):
+    (cpu := tmp_path / "cpu").mkdir()
+    ranks.run(2, import_frameworks)
+    expected, _ = ranks.run(2, lightning_support.run_example, heading, cpu)
+    outcomes = ranks.run_on_simulated_cuda(2, with_launches, lightning_support.run_example, heading, tmp_path)
+    for result, launches in outcomes:
+        assert result == (*expected[:2], pytest.approx(expected[2], rel=1e-6))
+        assert launches >= expected[1]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_accelerates_loop(ranks, tmp_path, size):
+    expected = ranks.run(size, run_the_loop, tmp_path)[0]
+    for norm, launches in ranks.run_on_simulated_cuda(size, with_launches, run_the_loop, tmp_path):
+        assert norm == pytest.approx(expected, rel=1e-6)
+        assert launches >= 2
+
+
+def test_transformers_trainer(tmp_path):
+    """With a very small GPT-2 in place of the example's, which Triton's interpreter would take hours over."""
+    transformers = import_module("transformers")
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=16, n_embd=8, n_layer=1, n_head=2, **dropout)
+
+    def fine_tune(code):
+        torch.manual_seed(0)
+        with (
+            patch("transformers.AutoModelForCausalLM.from_pretrained") as model,
+            patch("transformers.AutoTokenizer.from_pretrained") as tokenizer,
+        ):
+            model.return_value = transformers.GPT2LMHeadModel(config)
+            tokenizer.return_value.return_value = {"input_ids": [3, 1, 4, 1, 5, 9, 2, 6]}
+            trainer = run_example(code, tmp_path)["trainer"]
+        return trainer.model.device.type, logged(trainer, "loss")
+
+    _, expected = fine_tune(FINE_TUNE)
+    with simulated_cuda():
+        device, losses = fine_tune(FINE_TUNE)
+        resumed = fine_tune(FINE_TUNE.replace("train()", "train('finetuned/checkpoint-2')"))
+    assert (device, losses) == resumed == ("cuda", pytest.approx(expected, rel=1e-6))

@@ -8,10 +8,16 @@ import torch
 
 from nemo_optim.training.quiet import import_quietly
 from tests.integrations import lightning_support
-from tests.integrations.test_transformers_trainer import FINE_TUNE, logged, run_example, run_the_loop
+from tests.integrations.test_transformers_trainer import FINE_TUNE, LOOP, logged, run_example
 from tests.support.simulated_cuda import current, simulated_cuda
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:'pin_memory' argument")]
+
+RELOAD = """
+accelerator.wait_for_everyone()
+model.weight.data.zero_()
+accelerator.load_state("checkpoint")
+"""
 
 
 def with_launches(function, *args):
@@ -43,11 +49,22 @@ def test_lightning_on_two_ranks(ranks, tmp_path, heading):
         assert launches >= expected[1]
 
 
+def run_loop(code, folder):
+    """The last gradient norm and the weights as `load_state` restores them."""
+    names = run_example(code + RELOAD, folder)
+    return float(names["optimizer"].grad_norm), names["model"].weight.detach().cpu()
+
+
 @pytest.mark.parametrize("size", [1, 2])
-def test_accelerates_loop(ranks, tmp_path, size):
-    expected = ranks.run(size, run_the_loop, tmp_path)[0]
-    for norm, launches in ranks.run_on_simulated_cuda(size, with_launches, run_the_loop, tmp_path):
-        assert norm == pytest.approx(expected, rel=1e-6)
+@pytest.mark.parametrize("mover", ["user", "prepare"])
+def test_accelerates_loop(ranks, tmp_path, size, mover):
+    """`prepare` may move the model to the device after the optimizer has been built."""
+    code = LOOP if mover == "user" else LOOP.replace(".to(accelerator.device)", "")
+    assert (code == LOOP) == (mover == "user")
+    expected = ranks.run(size, run_loop, LOOP, tmp_path)[0]
+    for result, launches in ranks.run_on_simulated_cuda(size, with_launches, run_loop, code, tmp_path):
+        torch.testing.assert_close(result, expected, rtol=1e-6, atol=0)
+        assert result[1].all()
         assert launches >= 2
 
 

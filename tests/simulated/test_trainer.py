@@ -103,7 +103,6 @@ def test_trains_saves_and_resumes_with_the_cpus_bits(ranks, tmp_path, case):
             rank.optimizer_syncs
         )
         steady = rank.step_syncs[1]  # The first step sets things up, and the last two save.
-        print("SYNCS", steady, rank.optimizer_syncs)
         assert 0 < steady.total() <= case.step_syncs, steady
     assert_resumes_exactly(ranks, cuda, *job)
 

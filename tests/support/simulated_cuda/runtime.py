@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator` for the simulated machine: its devices, generators, streams and autocast."""
+"""`torch.cuda` and `torch.accelerator` on the simulated machine: devices, generators, streams, autocast."""
 
 import time
 from contextlib import contextmanager
@@ -65,6 +65,11 @@ class Stream:
         current().record_sync("synchronize")
 
 
+class CUDAGraph:
+    def __init__(self, *_, **__):
+        raise NotImplementedError("The simulated CUDA device does not capture graphs")
+
+
 class _AnyGenerator(type):
     """Stands in for `torch.Generator`, which cannot make a CUDA generator here."""
 
@@ -96,9 +101,6 @@ def install(patch, simulation):
 
     def set_sync_debug_mode(mode):
         simulation.refuse_syncs = mode in ("error", 2)
-
-    def capture(*_, **__):
-        raise NotImplementedError("The simulated CUDA device does not capture graphs")
 
     bindings = {
         "_accelerator_getAccelerator": lambda: torch.device("cuda"),
@@ -137,7 +139,7 @@ def install(patch, simulation):
         "current_stream": lambda device=None: streams[_cuda_index(device)],
         "set_sync_debug_mode": set_sync_debug_mode,
         "is_current_stream_capturing": lambda: False,
-        "CUDAGraph": capture,
+        "CUDAGraph": CUDAGraph,
     }
     for name, value in members.items():
         patch.setattr(torch.cuda, name, value)

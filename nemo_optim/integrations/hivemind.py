@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nemo_optim.scaling import accumulating, window
+from nemo_optim.diagnostics import params_of
+from nemo_optim.grads import is_ours
+from nemo_optim.grads.base import multiply, reciprocal
+from nemo_optim.grads.plain import total_norm
+from nemo_optim.scaling import accumulating
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.scaling.handshake import UnscalingOptimizer, reciprocal
 
 try:
     import hivemind
@@ -37,7 +40,7 @@ _FP16_WARNING = (
 
 
 def fp32_grad_averager(parameters: Iterable[Tensor], **options: Any) -> GradientAverager:
-    """A `grad_averager_factory` that averages in fp32, whatever the dtype of the model.
+    """Average in fp32, whatever the dtype of the model. Pass this function as `grad_averager_factory`.
 
     hivemind's default averages in the model's dtype. In fp16 that loses the small values that scaling
     protects, and an offloaded optimizer, whose weights are fp32, cannot take 16-bit gradients at all.
@@ -61,32 +64,32 @@ class AccumulatingGradScaler(accumulating.AccumulatingGradScaler, hivemind.GradS
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Pass a local step, with its `batch_size` if any, to the `hivemind.Optimizer`."""
-        if not (self._is_global() and optimizer in _AVERAGERS):
+        if not (self.in_global_step() and optimizer in _AVERAGERS):
             return super().step(optimizer, *args, **kwargs)
         averager = _AVERAGERS[optimizer]
         try:
-            with averager.get_tensors() as grads, _fed(optimizer, grads):
-                window.take_step(optimizer, scale=None, overflowed=False)
+            with averager.get_tensors() as grads, _lending(optimizer, grads):
+                accumulating.take_step(optimizer, scale=None, overflowed=False)
         finally:
             vars(averager).pop(_LOAD, None)
         return True
 
-    def _check_outer(self, optimizer: Any) -> None:
+    def check_outer(self, optimizer: Any) -> None:
         if isinstance(optimizer, hivemind.Optimizer) and optimizer.use_local_updates:
             raise ValueError(
                 "With use_local_updates=True no gradients accumulate. Use nemo_optim.GradScaler, or leave "
                 "use_local_updates out"
             )
 
-    def _agree(self, *flags: bool) -> list[bool]:
+    def agree_across_ranks(self, *flags: bool) -> list[bool]:
         return list(flags)
 
-    def _unscale_window(self, optimizer: Any, handover: accumulating._Handover) -> None:
+    def unscale_window(self, optimizer: Any, window: accumulating.ClosedWindow) -> None:
         """Move the window to the averager's buffers and unscale it there. The inner step reads only those."""
         if not isinstance(optimizer, hivemind.Optimizer):
-            return super()._unscale_window(optimizer, handover)
-        self._check_outer(optimizer)
-        if self._ledger.waiting.pop(optimizer.opt, None) is None:
+            return super().unscale_window(optimizer, window)
+        self.check_outer(optimizer)
+        if self.accumulation.waiting.pop(optimizer.opt, None) is None:
             return
         averager = optimizer.grad_averager
         getattr(type(averager), _LOAD)(averager)
@@ -95,27 +98,27 @@ class AccumulatingGradScaler(accumulating.AccumulatingGradScaler, hivemind.GradS
         setattr(averager, _LOAD, lambda: None)
         _AVERAGERS[optimizer.opt] = averager
         with averager.get_tensors() as grads:
-            if handover.scale is not None:
+            if window.scale is not None:
                 if not self._warned and any(grad.dtype == torch.float16 for grad in grads):
                     self._warned = True
                     warnings.warn(_FP16_WARNING, stacklevel=2)
-                torch._foreach_mul_(grads, float(reciprocal(handover.scale)))
+                multiply(list(grads), reciprocal(window.scale))
             # Without reuse_grad_buffers, hivemind's own sum can overflow where no `.grad` did.
-            self._ledger.overflowed |= not math.isfinite(window.largest(grads))
+            self.accumulation.overflowed |= not math.isfinite(total_norm(grads))
 
-    def _discard(self, optimizer: Any) -> None:
-        super()._discard(optimizer)
+    def discard_window(self, optimizer: Any) -> None:
+        super().discard_window(optimizer)
         if isinstance(optimizer, hivemind.Optimizer) and optimizer.grad_averager.local_times_accumulated:
             optimizer.grad_averager.reset_accumulated_grads_()
             optimizer.tracker.report_local_progress(optimizer.local_epoch, samples_accumulated=0)
 
 
 @contextmanager
-def _fed(optimizer: Optimizer, grads: Sequence[Tensor]) -> Iterator[None]:
+def _lending(optimizer: Optimizer, grads: Sequence[Tensor]) -> Iterator[None]:
     """Give an optimizer the averaged gradients: as `main_grad` where `.grad` would round them."""
     lent: list[Any] = []
-    for param, grad in zip(window.params_of(optimizer), grads, strict=True):
-        if grad.dtype != param.dtype and isinstance(optimizer, UnscalingOptimizer):
+    for param, grad in zip(params_of(optimizer), grads, strict=True):
+        if grad.dtype != param.dtype and is_ours(optimizer):
             lent.append(param)
             lent[-1].main_grad = grad.to(param.device)
         elif param.grad is not None and param.grad is not grad:  # offloaded, it is the buffer itself

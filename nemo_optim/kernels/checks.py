@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.interface import Batch
+from nemo_optim.torch_internals import is_lazy_zero_or_negation
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MOMENT_DTYPES = (torch.float32, torch.bfloat16)
@@ -80,7 +81,7 @@ def check_storage(tensor: Tensor, device: torch.device) -> None:
     """Make sure that every element of a tensor lies in memory that the device can address."""
     if tensor.device != device:
         raise TensorError(tensor, f"one of its tensors is on {tensor.device}. Move it to {device}")
-    if tensor._is_zerotensor() or tensor.is_neg():
+    if is_lazy_zero_or_negation(tensor):
         raise TensorError(
             tensor, "one of its tensors is a lazy zero or negation. Copy it into a plain tensor"
         )

@@ -1,41 +1,19 @@
 """What the two fused Adams share: their settings, and keeping them on the device."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.optimizers.base import ClippingOptimizer
-from nemo_optim.optimizers.hyperparameters import DeviceGroup, check_settings, hyper_table
-
-
-class Piece(NamedTuple):
-    """The live state of a run of one parameter's elements, counted in row-major order."""
-
-    param: Tensor
-    offset: int
-    step: Tensor
-    state: dict[str, Tensor]
-    """Flat: the moments, and any master under the name of its form."""
+from nemo_optim.optimizers.hyperparameters import DeviceGroup, check_settings
 
 
 class AdamBase(ClippingOptimizer):
-    def _pieces(self) -> list[Piece]:
-        """This rank's state, for a checkpoint that has no use for a copy of it."""
-        raise NotImplementedError
-
-    def _blank_pieces(self, master_form: str | None) -> list[Piece]:
-        """Reset all state, and return it to be filled in, with any masters in the form given."""
-        raise NotImplementedError
-
-    def _replicas(self) -> ProcessGroup | None:
-        """The ranks whose pieces are the same as this one's."""
-        raise NotImplementedError
-
     def _add_groups(
         self,
         params: ParamsT,
@@ -59,7 +37,6 @@ class AdamBase(ClippingOptimizer):
         check_settings(defaults | {"amsgrad": amsgrad})
         self.capturable = bool(capturable)
         super().__init__(params, defaults | {"betas": tuple(betas)})
-        self._reset_last_step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -78,23 +55,23 @@ class AdamBase(ClippingOptimizer):
 
     def _mirror_groups(self) -> None:
         if self.capturable:
-            device = self._device
+            device = self.grads.device
+            device = (
+                torch.device("cpu") if device.type == "meta" else device
+            )  # until the weights have storage
             self.param_groups[:] = [
                 group if isinstance(group, DeviceGroup) else DeviceGroup(group, device, self.param_groups)
                 for group in self.param_groups
             ]
 
-    def _check_capture(self) -> None:
+    def before_step(self) -> None:
         mirrored = all(isinstance(group, DeviceGroup) for group in self.param_groups)
-        if not mirrored and is_capturing(self._device):
+        if not mirrored and is_capturing(self.grads.device):
             fix = "Do not replace param_groups" if self.capturable else "Pass capturable=True"
             raise RuntimeError(f"A CUDA graph of this step would freeze the learning rate. {fix}")
 
-    def _hypers(self) -> Tensor:
-        return hyper_table(self.param_groups, self._device)
-
-    def _saved_groups(self) -> list[dict[str, Any]]:
-        """`param_groups` as torch saves them, with each rate as a number."""
+    def save_groups(self) -> list[dict[str, Any]]:
+        """Return `param_groups` as torch saves them, with each learning rate as a number."""
         saved, start = [], 0
         for group in self.param_groups:
             end = start + len(group["params"])
@@ -102,19 +79,27 @@ class AdamBase(ClippingOptimizer):
             start = end
         return saved
 
-    def _load_settings(self, settings: list[dict[str, Any]]) -> None:
+    def load_groups(self, settings: list[dict[str, Any]]) -> None:
+        """Apply the settings that `read_settings` has found in saved groups."""
+        modes = zip(self.param_groups, (saved.get("adam_w_mode") for saved in settings), strict=True)
+        if changed := [mode for group, mode in modes if mode not in (None, group["adam_w_mode"])]:
+            self.grads.warn_once(
+                f"The state dict sets adam_w_mode={changed[0]}, so weight decay is now "
+                f"{'decoupled, as in AdamW' if changed[0] else 'added to the gradient, as in Adam'}. To keep "
+                "this optimizer's own mode, set it in param_groups after loading."
+            )
         rows = [(group, group["lr"], saved) for group, saved in zip(self.param_groups, settings, strict=True)]
         for group, lr, saved in rows:
             rates = {wanted.get("lr") for _, other, wanted in rows if other is lr}
             if isinstance(lr, Tensor) and "lr" in saved and len(rates) == 1:
-                # The caller may go on setting the rate through this tensor.
+                # The caller may go on setting the learning rate through this tensor.
                 group.update(saved | {"lr": lr.fill_(saved["lr"])})
             else:
                 group.update(saved)
 
 
 def _plain(group: dict[str, Any]) -> dict[str, Any]:
-    """Without NumPy's scalars, which `weights_only=True` refuses to load."""
+    """Convert NumPy's scalars, which `weights_only=True` refuses to load."""
 
     def plain(value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else value

@@ -1,106 +1,130 @@
-"""What all our optimizers share: the global norm, the verdict, and errors that name a parameter."""
+"""The one `step` that all our optimizers share, and the interface to their saved state."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
+from nemo_optim.diagnostics import name_of, naming_errors, params_of
+from nemo_optim.grads.base import GradList, LastStep, check_max_norm
+from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import TensorError, check_weight
-from nemo_optim.kernels.dispatch import Kernels, resolve_backend
+from nemo_optim.kernels.dispatch import resolve_backend
 from nemo_optim.kernels.interface import Verdict
-from nemo_optim.kernels.survey import Surveyed
-from nemo_optim.optimizers.state_format import FORMAT_VERSION
+from nemo_optim.optimizers.state_dicts import FORMAT_VERSION
 from nemo_optim.parallel.backward import stop_listening
-from nemo_optim.parallel.gradients import gradients_of
-from nemo_optim.parallel.model import ModelParallelism, NormScope
-from nemo_optim.scaling.alarm import Alarm
-from nemo_optim.scaling.handshake import LossScale, UnscalingOptimizer, read_scale, report_verdict
-
-_PATIENCE, _PATIENCE_WITH_SCALER = 10, 100
-"""Skipped steps in a row before a warning. A scaler needs some to find its level."""
+from nemo_optim.parallel.model import default_data_group
+from nemo_optim.scaling import amp
+from nemo_optim.torch_internals import disable_dynamo
 
 
-class LastStep(NamedTuple):
-    """The outcome of the latest step, the same on every rank. Both fields are 0-dim device tensors."""
+class StateShard(NamedTuple):
+    """The live state of a run of one parameter's elements, counted in row-major order."""
 
-    grad_norm: Tensor
-    """The L2 norm of the whole model's gradient: unscaled, and before clipping."""
-    skipped: Tensor
-    """Whether the gradient overflowed, so that nothing was changed."""
-
-
-class Gradients(NamedTuple):
-    """The parameters that have a gradient, as parallel lists."""
-
-    params: list[Tensor]
-    grads: list[Tensor]
-    groups: list[int]
+    param: Tensor
+    offset: int
+    step: Tensor | None
+    tensors: dict[str, Tensor]
+    """Flat: the moments, and any master under the name of its form."""
 
 
-class ClippingOptimizer(UnscalingOptimizer):
-    """An optimizer that measures all gradients as one, then clips them or skips the step."""
+class ClippingOptimizer(Optimizer):
+    """An optimizer that measures all gradients as one, then clips them or skips the step.
 
-    last_step: LastStep
-    _max_norm: float
+    A subclass sets `grads` before it adds groups, and provides the methods that raise here.
+    """
 
-    def _set_up(
-        self,
-        max_norm: float | None,
-        norm_type: float,
-        model_parallel_group: ProcessGroup | None,
-        tensor_parallel_group: ProcessGroup | None,
-        backend: str,
-    ) -> None:
-        """Call before any group is added, and `_reset_last_step` after."""
-        check_norm_type(norm_type)
-        self.max_norm = max_norm
-        self._parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
-        self._kernels = Kernels(backend)
-        self._alarm = Alarm()
-        self._warned: set[str] = set()
+    _step_supports_amp_scaling = True
+    grads: LocalGrads
 
-    def _reset_last_step(self) -> None:
-        norm = torch.zeros((), dtype=torch.float32, device=self._device)
-        self.last_step = LastStep(norm, norm.bool())
+    @disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
+        """Take one step, or skip it if any rank's gradients are not finite. Returns the closure's result."""
+        loss, grads = run_closure(closure), self.grads
+        with grads.lock, stepping(), naming_errors(self):
+            self.before_step()
+            scale = amp.read_scale(self, grad_scaler)
+            found = grads.collect()
+            if not found.params:
+                self._check_materialized()
+            norm, verdict = grads.decide(found, scale)
+            with _deferring_ctrl_c():
+                self.apply_update(found, verdict)
+                grads.record_step(norm, verdict.skipped, scale)
+                grads.reset_requests()
+                amp.report_found_inf(self, grad_scaler, verdict.skipped)
+        return loss
+
+    def before_step(self) -> None:
+        """Raise if no step can be taken now. Nothing has changed yet."""
+
+    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+        """Update the weights with the gradients times the verdict's factor, unless it says to skip."""
+        raise NotImplementedError
+
+    def save_state(self) -> dict[str, Any]:
+        """Return the state dict, before any hook has seen it."""
+        raise NotImplementedError
+
+    def load_state(self, state_dict: dict[str, Any]) -> None:
+        """Check a state dict, and only then load it."""
+        raise NotImplementedError
+
+    def state_shards(self) -> list[StateShard]:
+        """Return this rank's state as live views, for a checkpoint that loads at any layout."""
+        raise NotImplementedError
+
+    def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
+        """Make room for saved state, and return the shards to read it into.
+
+        Args:
+            master_forms: The parameters that have saved state, each with the form of its saved master.
+        """
+        raise NotImplementedError
+
+    @property
+    def state_replicas(self) -> ProcessGroup | None:
+        """The ranks whose state shards are the same as this one's."""
+        return default_data_group()
+
+    @property
+    def last_step(self) -> LastStep:
+        return self.grads.last_step
+
+    @last_step.setter
+    def last_step(self, value: LastStep) -> None:
+        self.grads.last_step = value
 
     @property
     def max_norm(self) -> float:
         """The limit on the global gradient norm. 0 means no clipping."""
-        return self._max_norm
+        return self.grads.max_norm
 
     @max_norm.setter
     def max_norm(self, value: float | None) -> None:
-        # Lightning runs this on a proxy, which would keep the value to itself.
-        vars(self).get("_optimizer", self)._max_norm = check_max_norm(value)
+        self.grads.max_norm = check_max_norm(value)
 
     @property
     def backend(self) -> str:
-        """The back end in use on the first parameter's device."""
-        return resolve_backend(self._kernels.backend, self._device)
-
-    @property
-    def _device(self) -> torch.device:
-        return next((param.device for param in self._params()), torch.device("cpu"))
-
-    def _params(self) -> Iterator[Tensor]:
-        return (param for group in self.param_groups for param in group["params"])
+        """The backend in use on the first parameter's device."""
+        return resolve_backend(self.grads.kernels.backend, self.grads.device)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
         super().zero_grad(set_to_none)
-        if main := [grad for p in self._params() if (grad := getattr(p, "main_grad", None)) is not None]:
-            torch._foreach_zero_(main)
+        self.grads.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout and a `format_version`. As in torch, its tensors may be the live state."""
-        return self._with_state_dict_hooks(self._save)
+        """Return torch's layout and a `format_version`. As in torch, its tensors may be the live state."""
+        return self._with_state_dict_hooks(self.save_state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict whole, or refuse it and change nothing."""
@@ -112,16 +136,10 @@ class ClippingOptimizer(UnscalingOptimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        with stepping():
-            self._load(state_dict)
+        with self.grads.lock, stepping(), naming_errors(self):
+            self.load_state(state_dict)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
-
-    def _save(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        raise NotImplementedError
 
     def _with_state_dict_hooks(self, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
@@ -132,8 +150,20 @@ class ClippingOptimizer(UnscalingOptimizer):
         return state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        """Everything but hooks, which torch's optimizers drop too, and what a scheduler patched in."""
-        return {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
+        """Return all but the hooks, which torch's optimizers drop too, and what a scheduler patched in."""
+        state = {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
+        grads = state.pop("grads")
+        settings = {"_max_norm": grads.max_norm, "_kernels": grads.kernels, "_parallelism": grads.parallelism}
+        return state | settings | {"last_step": grads.last_step}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {key: value for key, value in state.items() if key not in ("_alarm", "_warned")}
+        settings = [state.pop(key) for key in ("_max_norm", "_kernels", "_parallelism") if key in state]
+        last_step = state.pop("last_step", None)
+        super().__setstate__(state)
+        if settings:
+            self.grads = LocalGrads(self, *settings)
+            self.last_step = last_step
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuse a group, already in `param_groups`, that cannot be stepped."""
@@ -144,134 +174,28 @@ class ClippingOptimizer(UnscalingOptimizer):
                 f"limit is {self.max_norm}. Pass max_norm to the optimizer only"
             )
         seen: set[Tensor] = set()
-        with self._naming_errors():
+        with naming_errors(self):
             for param in group["params"]:
                 if param in seen:
                     raise TensorError(param, "it is listed twice. List it once")
                 seen.add(param)
-                if param.requires_grad:
+                if not is_lazy(param) and param.requires_grad:
                     check_weight(param)
         for device in {param.device for param in group["params"]}:
-            resolve_backend(self._kernels.backend, device)
+            resolve_backend(self.grads.kernels.backend, device)
         stop_listening(group["params"])  # an earlier DistributedFusedAdam would take their gradients away
 
-    def _gradients(self) -> Gradients:
-        found = Gradients(Surveyed(), Surveyed(), [])
-        for index, group in enumerate(self.param_groups):
-            grads = gradients_of(group["params"])
-            params = [p for p, grad in zip(group["params"], grads, strict=True) if grad is not None]
-            found.params.extend(params)
-            found.grads.extend([grad for grad in grads if grad is not None])
-            found.groups.extend([index] * len(params))
-        return found
-
-    def _read_scale(self, grad_scaler: GradScaler | None) -> LossScale:
-        return read_scale(self, grad_scaler, self._params(), self._device)
-
-    def _measure(self, grads: list[Tensor], scope: NormScope, scale: LossScale) -> Tensor:
-        """The unscaled norm over all ranks, in fp32. It is not finite if anyone saw an overflow."""
-        total = self._kernels.measure(grads, scope.counted, scale.inverse)
-        if scale.found_inf is not None:
-            total = total.masked_fill(scale.found_inf > 0, math.inf)
-        scope.all_reduce(total)
-        # Back ends sum in different widths. They agree on overflow because the total must fit fp32.
-        return total.float().sqrt()
-
-    def _whole_norm(self, scale: LossScale) -> Tensor:
-        """The norm that a step on whole gradients would find."""
-        found = self._gradients()
-        with self._naming_errors(found.params, found.grads):
-            return self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
-
-    def _decide(self, norm: Tensor, scale: LossScale) -> Verdict:
-        factor = scale.inverse * clip_factor(norm, self.max_norm) if self.max_norm else scale.inverse
-        return Verdict(factor, ~norm.isfinite())
-
-    def _publish(self, norm: Tensor, skipped: Tensor, scale: LossScale, scaler: GradScaler | None) -> None:
-        self.last_step = LastStep(norm, skipped)
-        report_verdict(self, scaler, skipped)
-        patience = _PATIENCE_WITH_SCALER if scale.active else _PATIENCE
-        self._alarm.watch(
-            skipped,
-            patience,
-            f"{patience} steps in a row were skipped because the gradients were not finite. "
-            "Look for a NaN in the loss, or lower the learning rate.",
-        )
-
-    @torch.no_grad()
-    def _unscale(self, inv_scale: Tensor) -> Tensor:
-        found = self._gradients()
-        with self._naming_errors(found.params, found.grads):
-            total = self._kernels.measure(found.grads, [True] * len(found.grads), inv_scale)
-        for grad in found.grads:
-            if grad.dtype == torch.float16:
-                self._warn_once(
-                    "unscale_() on fp16 gradients loses the small values that scaling protects. Leave the "
-                    "call out: step() unscales in fp32, and max_norm clips."
-                )
-            factor = inv_scale.to(grad.device)
-            if grad.dtype == torch.float32:
-                grad.mul_(factor)
-            else:
-                grad.copy_(grad.float().mul_(factor))
-        return ~total.float().isfinite()
-
-    @torch.no_grad()
-    def _stored_norm(self) -> Tensor:
-        found, one = self._gradients(), torch.ones((), dtype=torch.float32, device=self._device)
-        with self._naming_errors(found.params, found.grads):
-            return self._kernels.measure(found.grads, [True] * len(found.grads), one).float().sqrt()
-
-    @torch.no_grad()
-    def _multiply(self, factor: Tensor) -> None:
-        """Move the gradients so far to another loss scale."""
-        for grad in self._gradients().grads:
-            grad.mul_(factor.to(grad.device))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
-
-    def _name(self, param: Tensor) -> str:
-        for number, group in enumerate(self.param_groups):
-            for index, candidate in enumerate(group["params"]):
-                if candidate is param:
-                    if "param_names" in group:
-                        return f"parameter {group['param_names'][index]!r}"
-                    return f"parameter {index} of group {number}, of shape {tuple(param.shape)}"
-        return f"a tensor of shape {tuple(param.shape)}"
-
-    @contextmanager
-    def _naming_errors(self, params: Sequence[Tensor] = (), *columns: Sequence[Tensor]) -> Iterator[None]:
-        """Put a parameter's name on a refusal of it, of its state, or of its entry in one of `columns`."""
-        try:
-            yield
-        except TensorError as error:
-            pairs = [pair for column in columns for pair in zip(params, column, strict=True)]
-            pairs += [(param, value) for param, state in self.state.items() for value in state.values()]
-            owner = next((param for param, tensor in pairs if tensor is error.tensor), error.tensor)
-            raise ValueError(f"{type(self).__name__} cannot take {self._name(owner)}: {error}") from None
-
-
-def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
-    return (max_norm / (norm + 1e-6)).clamp_(max=1.0)
-
-
-def check_max_norm(value: float | None) -> float:
-    if value is not None and not (isinstance(value, Real) and value >= 0):
-        raise ValueError(f"max_norm must be a number, at least 0 (which means no clipping), not {value!r}")
-    return float(value or 0.0)
-
-
-def check_norm_type(norm_type: float) -> None:
-    if norm_type != 2:
-        raise ValueError(f"norm_type must be 2, the only norm that is fused, not {norm_type!r}")
+    def _check_materialized(self) -> None:
+        if stale := [param for param in params_of(self) if param.is_meta and param.requires_grad]:
+            raise ValueError(
+                f"There is nothing to train: {name_of(self, stale[0])} is on the meta device. to_empty() and "
+                "load_state_dict(assign=True) give a model new parameters, so build the optimizer after them"
+            )
 
 
 @contextmanager
 def stepping() -> Iterator[None]:
-    """State made in inference mode could never be updated outside it."""
+    """Turn off autograd, and inference mode too: state made in it could never be updated outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -279,3 +203,19 @@ def stepping() -> Iterator[None]:
 def run_closure(closure: Callable[[], Any] | None) -> Any:
     with torch.enable_grad():
         return None if closure is None else closure()
+
+
+@contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it never leaves half an update."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in caught:
+            handler(*arguments)

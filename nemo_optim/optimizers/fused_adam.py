@@ -1,20 +1,25 @@
 """Adam over whole tensors, in two passes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
+from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.grads.base import GradList, check_norm_type
+from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
-from nemo_optim.kernels.interface import Batch, is_capturing
+from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.interface import Batch, Verdict, is_capturing
 from nemo_optim.kernels.survey import survey
-from nemo_optim.optimizers.adam_base import AdamBase, Piece
-from nemo_optim.optimizers.base import Gradients, run_closure, stepping
+from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.base import StateShard
+from nemo_optim.optimizers.hyperparameters import hyper_table
 from nemo_optim.optimizers.masters import (
     MASTER_KEYS,
     MasterPolicy,
@@ -22,8 +27,8 @@ from nemo_optim.optimizers.masters import (
     empty_state,
     stored_master,
 )
-from nemo_optim.optimizers.state_format import read_adam
-from nemo_optim.parallel.model import default_data_group
+from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state, read_adam
+from nemo_optim.parallel.model import ModelParallelism
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -77,7 +82,9 @@ class MegatronFusedAdam(AdamBase):
         tensor_parallel_group: ProcessGroup | None = None,
         backend: str = "auto",
     ) -> None:
-        self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
+        check_norm_type(norm_type)
+        parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
+        self.grads = LocalGrads(self, max_norm, Kernels(backend), parallelism)
         self.set_grad_none = set_grad_none
         self._masters = MasterPolicy.from_options(master_weights, store_param_remainders)
         self._fitted: object = None
@@ -86,35 +93,25 @@ class MegatronFusedAdam(AdamBase):
             params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable
         )
 
-    @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
-        """Take one step, or skip it if any rank's gradients are not finite. Returns the closure's result."""
-        loss = run_closure(closure)
-        self._check_capture()
-        found = self._gradients()
-        with stepping(), self._naming_errors(found.params, found.grads):
-            scale = self._read_scale(grad_scaler)
-            norm = self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
-            verdict = self._decide(norm, scale)
-            self._kernels.update(self._batch(found), self._hypers(), verdict)
-            self._publish(norm, verdict.skipped, scale, grad_scaler)
-        return loss
+    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+        hyperparams = hyper_table(self.param_groups, self.grads.device)
+        self.grads.kernels.update(self._batch(found), hyperparams, verdict)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def _batch(self, found: Gradients) -> Batch:
+    def _batch(self, found: GradList) -> Batch:
         params = found.params
         states = list(map(self.state.__getitem__, params))
         weights = list(map(id, params)), survey(params).layout
         if (weights, list(map(len, states))) != self._fitted:
-            for param, grad in zip(params, found.grads, strict=True):
+            for param, grad in zip(params, found.tensors, strict=True):
                 check_weight(param)
                 check_gradient(param, grad)
             states = [self._fit_state(param) for param in params]
             self._fitted = weights, list(map(len, states))
-        batch = Batch(params, found.grads, [], [], [], [], found.groups, [0] * len(params))
+        batch = Batch(params, found.tensors, [], [], [], [], found.groups, [0] * len(params))
         for param, state in zip(params, states, strict=True):
             batch.exp_avgs.append(state["exp_avg"])
             batch.exp_avg_sqs.append(state["exp_avg_sq"])
@@ -135,8 +132,8 @@ class MegatronFusedAdam(AdamBase):
             return state
         if is_capturing(param.device):
             raise RuntimeError(
-                f"The state of {self._name(param)} would be made inside a CUDA graph, and so reset by every "
-                "replay. Run one step that reaches this parameter before the capture"
+                f"The state of {name_of(self, param)} would be made inside a CUDA graph, and so reset by "
+                "every replay. Run one step that reaches this parameter before the capture"
             )
         if not all(name in state for name in _ADAM_KEYS):
             state.update(_zero_state(param) | state)
@@ -150,51 +147,49 @@ class MegatronFusedAdam(AdamBase):
                 del state[name]
         return state
 
-    def _pieces(self) -> list[Piece]:
-        states = {param: self.state[param] for param in self._params() if self.state.get(param)}
+    def state_shards(self) -> list[StateShard]:
+        states = {param: state for param in params_of(self) if "step" in (state := self.state.get(param, {}))}
         return [
-            Piece(param, 0, state["step"], {name: t.view(-1) for name, t in state.items() if name != "step"})
+            StateShard(param, 0, state["step"], {k: state[k].view(-1) for k in TENSOR_KEYS if k in state})
             for param, state in states.items()
         ]
 
-    def _blank_pieces(self, master_form: str | None) -> list[Piece]:
+    def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
         self._fitted = None
-        for param in self._params():
+        self.state.clear()
+        for param, form in master_forms.items():
             self.state[param] = _zero_state(param)
-            if master_form and self._masters.key(param.dtype):
-                self.state[param][master_form] = convert_master(param, None, master_form)
-        return self._pieces()
+            if form and self._masters.key(param.dtype):
+                self.state[param][form] = convert_master(param, None, form)
+        return self.state_shards()
 
-    def _replicas(self) -> ProcessGroup | None:
-        return default_data_group()
+    def save_state(self) -> dict[str, Any]:
+        return {"state": index_state(self.state, params_of(self)), "param_groups": self.save_groups()}
 
-    def _save(self) -> dict[str, Any]:
-        state = {index: dict(self.state[p]) for index, p in enumerate(self._params()) if self.state.get(p)}
-        return {"state": state, "param_groups": self._saved_groups()}
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        saved = read_adam(state_dict, self.param_groups, self._name)
-        if not self._masters.enabled and saved.has_masters:
-            self._warn_once("The state dict's master weights are dropped, because master_weights=False.")
-        self._load_settings(saved.settings)
-        self._fitted = None
-        for param in self._params():
+    def load_state(self, state_dict: dict[str, Any]) -> None:
+        saved = read_adam(state_dict, self.param_groups, partial(name_of, self))
+        if saved.has_masters and not self._masters.enabled:
+            self.grads.warn_once("The state dict's master weights are dropped, because master_weights=False.")
+        self.load_groups(saved.settings)
+        self._fitted, loaded = None, {}
+        for param in params_of(self):
             entry = saved.state.get(param)
-            if self.capturable and self.state.get(param):
-                self._load_in_place(param, entry)
+            if self.capturable and "step" in self.state.get(param, {}):
+                loaded[param] = self._load_in_place(param, entry)
             elif entry:
-                self.state[param] = _copy_state(param, entry)
-            else:
-                self.state.pop(param, None)
+                loaded[param] = _copy_state(param, entry)
+        self.state.clear()
+        self.state.update(loaded | saved.other)
+        for param, extra in saved.extras.items():
+            self.state[param].update(extra)
 
-    def _load_in_place(self, param: Tensor, entry: dict[str, Any] | None) -> None:
-        """A captured graph holds the addresses of this state, so they must not change."""
+    def _load_in_place(self, param: Tensor, entry: dict[str, Any] | None) -> dict[str, Tensor]:
+        """Load into the existing tensors, whose addresses a captured graph may hold."""
         state = self._fit_state(param)
         source = _copy_state(param, entry) if entry else _zero_state(param)
         if key := self._masters.key(param.dtype):
             source[key] = convert_master(param, stored_master(source), key)
-        for name in state.keys() & source.keys():
-            state[name].copy_(source[name])
+        return {name: state[name].copy_(source[name]) for name in source if name in state}
 
 
 def _zero_state(param: Tensor) -> dict[str, Tensor]:
@@ -206,9 +201,9 @@ def _zero_state(param: Tensor) -> dict[str, Tensor]:
 
 
 def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
-    """The master keeps its saved form until the next step, as the model's weights may be loaded later."""
+    """Copy a saved entry. Its master keeps its form until the next step, as weights may be loaded later."""
     state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
-    for name in ("exp_avg", "exp_avg_sq", *MASTER_KEYS):
+    for name in TENSOR_KEYS:
         if name in entry:
             state[name] = empty_state(param, MASTER_KEYS.get(name, torch.float32)).copy_(entry[name])
     return state

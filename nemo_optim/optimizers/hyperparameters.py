@@ -48,9 +48,9 @@ class DeviceGroup(dict[str, Any]):
         super().__init__(group)
         lr = group["lr"]
         # With these groups a rate is a tensor even if the caller gave a number, so `lr` may be one of ours.
-        ours = (v for g in others if isinstance(g, DeviceGroup) for v in g.values() if v is not g._source)
+        ours = (v for g in others if isinstance(g, DeviceGroup) for v in g.values() if v is not g.source)
         callers = isinstance(lr, Tensor) and not any(lr is value for value in ours)
-        self._source: Any = lr if callers else None
+        self.source: Any = lr if callers else None
         self._view: Tensor | None = None
         self._place(device)
 
@@ -75,7 +75,7 @@ class DeviceGroup(dict[str, Any]):
     def row(self, device: torch.device) -> Tensor:
         if device != self._row.device:
             self._place(device)
-        if (lr := self["lr"]) is self._source:
+        if (lr := self["lr"]) is self.source:
             if lr.device != device and is_capturing(device):
                 raise RuntimeError(f"lr is on {lr.device}, which a graph on {device} cannot read. Move it")
             self._row[LR].copy_(torch.where(self._follows_source, lr.reshape(()), self._row[LR]))
@@ -86,7 +86,7 @@ class DeviceGroup(dict[str, Any]):
         self._row = torch.zeros(HYPER_COLUMNS, dtype=widest_float(device), device=device)
         self._follows_source = torch.ones((), dtype=torch.bool, device=device)
         self._write_settings(self)
-        if lr is not self._source:
+        if lr is not self.source:
             self["lr"] = float(lr)
 
     def _write_settings(self, group: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class DeviceGroup(dict[str, Any]):
         if self._view is not None:
             # Whoever kept the old `group["lr"]`, as the base of a schedule say, must keep the old value.
             self._view.data = self._view.clone()
-        elif self._source is not None:
+        elif self.source is not None:
             self._follows_source.zero_()
         if isinstance(value, Tensor):
             self._row[LR].copy_(value.detach().reshape(()))

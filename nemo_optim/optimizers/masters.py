@@ -1,5 +1,6 @@
 """How a weight's fp32 master is stored, and moving between the forms."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ class MasterPolicy:
 
 def empty_state(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return with_huge_pages(torch.empty_like(weight, dtype=dtype))
+
+
+def master_form(keys: Container[str]) -> str | None:
+    return next((form for form in MASTER_KEYS if form in keys), None)
 
 
 def stored_master(state: dict[str, Tensor]) -> Tensor | None:

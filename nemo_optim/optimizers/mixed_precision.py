@@ -1,22 +1,27 @@
 """Masters, unscaling, the global clip and the skip for any other optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.grads.base import GradList, check_norm_type
+from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.checks import check_gradient, check_weight
-from nemo_optim.kernels.interface import is_capturing
-from nemo_optim.optimizers.base import ClippingOptimizer, Gradients, run_closure, stepping
+from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.interface import Verdict, is_capturing
+from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
-from nemo_optim.optimizers.state_format import check_shape, check_version, pair_up
+from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up
+from nemo_optim.parallel.model import ModelParallelism
 
 _HALVES = (torch.float16, torch.bfloat16)
 _SHAPED_LIKE_THE_WEIGHT = ("exp_avg", "momentum_buffer", *MASTER_KEYS)
@@ -26,7 +31,8 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
     """Wraps a torch optimizer so that it steps fp32 masters with unscaled, clipped fp32 gradients.
 
     `param_groups` and `state` are the wrapped optimizer's, and list the model's own parameters. The masters
-    take their place only while it steps. Deciding whether to call it costs one host read a step.
+    take their place only while it steps, and are otherwise kept in `state`. Deciding whether to call it costs
+    one host read per step.
 
     Args:
         optimizer: Built on the model's parameters. Use it only through the wrapper from here on.
@@ -55,14 +61,18 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             raise ValueError(
                 "LBFGS computes gradients inside its step, out of the wrapper's reach. Use it unwrapped"
             )
-        self.optimizer = optimizer
-        self._set_up(max_norm, norm_type, model_parallel_group, tensor_parallel_group, backend)
-        self._masters: dict[Tensor, Tensor] = {}
+        check_norm_type(norm_type)
+        parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
+        self.optimizer, self.grads = optimizer, LocalGrads(self, max_norm, Kernels(backend), parallelism)
         for group in self.param_groups:
             self._check_group(group)
         # Optimizer.__init__ would add the groups again. This sets up its hooks and nothing else.
-        super().__setstate__({})
-        self._reset_last_step()
+        Optimizer.__setstate__(self, {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for param, master in vars(self).pop("_masters", {}).items():  # where released pickles have them
+            self._store_master(param, master)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -96,50 +106,66 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             self.param_groups.pop()
             raise
 
-    @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
-        """Take one step, or skip it if any rank's gradients are not finite. Returns the closure's result."""
-        loss = run_closure(closure)
-        if is_capturing(self._device):
+    def before_step(self) -> None:
+        if is_capturing(self.grads.device):
             raise RuntimeError("This step cannot be captured. Use MegatronFusedAdam(capturable=True)")
-        found = self._gradients()
-        with stepping(), self._naming_errors(found.params, found.grads):
-            for param, grad in zip(found.params, found.grads, strict=True):
-                check_weight(param)
-                check_gradient(param, grad)
-            scale = self._read_scale(grad_scaler)
-            norm = self._measure(found.grads, self._parallelism.replicated_scope(found.params), scale)
-            verdict = self._decide(norm, scale)
-            if not verdict.skipped:
-                self._step_masters(found, verdict.factor)
-            self._publish(norm, verdict.skipped, scale, grad_scaler)
-        return loss
 
-    def _step_masters(self, found: Gradients, factor: Tensor) -> None:
+    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+        for param, grad in zip(found.params, found.tensors, strict=True):
+            check_weight(param)
+            check_gradient(param, grad)
+        if verdict.skipped:
+            return
         stand_ins = {}
-        for param, grad in zip(found.params, found.grads, strict=True):
+        for param, grad in zip(found.params, found.tensors, strict=True):
             stand_ins[param] = self._current_master(param).detach().requires_grad_()
-            stand_ins[param].grad = grad.float() * factor.to(grad.device)
-            vars(stand_ins[param]).update(vars(param))  # marks that the wrapped optimizer may look for
-        with self._replaced(stand_ins):
+            stand_ins[param].grad = grad.float() * verdict.factor.to(grad.device)
+            vars(stand_ins[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
+        with self._hiding_masters(), self._replaced(stand_ins):
             self.optimizer.step()
         for param, stand_in in stand_ins.items():
             param.copy_(stand_in)  # nothing to do for fp32, unless the optimizer assigned to `.data`
             if param.dtype in _HALVES:
-                self._masters[param] = stand_in.detach()
+                self._store_master(param, stand_in.detach())
+
+    def state_shards(self) -> list[StateShard]:
+        """Return only the masters. The wrapped optimizer's state has no known shape."""
+        return self.state_shards_to_load(dict.fromkeys(params_of(self), "master"))
+
+    def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
+        halves = [param for param, form in master_forms.items() if form and param.dtype in _HALVES]
+        return [StateShard(p, 0, None, {"master": self._current_master(p).view(-1)}) for p in halves]
 
     def _current_master(self, param: Tensor) -> Tensor:
-        stored = self._masters.pop(param, None)
+        """Return a weight's fp32 master, brought into line with any edit of the weight."""
+        state = self.state.get(param, {})
+        stored = stored_master(state)
+        for key in MASTER_KEYS:
+            state.pop(key, None)
         if param.dtype == torch.float32:
             return param
-        if stored is None or (stored.dtype == torch.int16 and param.dtype != torch.bfloat16):
-            state = self.state.get(param, {})  # some optimizers make theirs at once, in the weight's dtype
-            state.update(
-                {k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in _HALVES}
-            )
+        # A load straight into the wrapped optimizer casts a master to 16 bits, which makes it worthless.
+        usable = (torch.float32, torch.int16) if param.dtype == torch.bfloat16 else (torch.float32,)
+        if stored is None or stored.dtype not in usable:
+            # Some optimizers make their state at once, in the weight's dtype.
+            state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALVES})
             stored = param
-        self._masters[param] = read_master(param, stored.to(param.device))
-        return self._masters[param]
+        self._store_master(param, master := read_master(param.detach(), stored.detach().to(param.device)))
+        return master
+
+    def _store_master(self, param: Tensor, master: Tensor) -> None:
+        self.state[param]["remainder" if master.dtype == torch.int16 else "master"] = master
+
+    @contextmanager
+    def _hiding_masters(self) -> Iterator[None]:
+        """Take the masters out of `state`, since an optimizer sets up an entry only if it is empty."""
+        entries = [(param, self.state.get(param, {})) for param in params_of(self)]
+        masters = [(param, entry.pop(key)) for param, entry in entries for key in MASTER_KEYS if key in entry]
+        try:
+            yield
+        finally:
+            for param, master in masters:
+                self._store_master(param, master)
 
     @contextmanager
     def _replaced(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
@@ -158,42 +184,42 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         finally:
             swap({stand_in: param for param, stand_in in stand_ins.items()})
 
-    def _save(self) -> dict[str, Any]:
+    def save_state(self) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
-        state, shapes = dict(saved["state"]), {}
-        for param, key, _ in pair_up(self.param_groups, saved["param_groups"]):
-            shapes[key] = list(param.shape)
-            if (master := self._masters.get(param)) is not None:
-                name = "remainder" if master.dtype == torch.int16 else "master"
-                state[key] = {**state.get(key, {}), name: master}
-        return saved | {"state": state, "shapes": shapes}
+        pairs = pair_up(self.param_groups, saved["param_groups"])
+        # Entries are copied, as the live ones lose their masters while the wrapped optimizer steps.
+        state = {
+            key: dict(entry) if isinstance(entry, dict) else entry for key, entry in saved["state"].items()
+        }
+        return saved | {"state": state, "shapes": {key: list(param.shape) for param, key, _ in pairs}}
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
+    def load_state(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
-        state, masters = dict(state_dict["state"]), {}
+        state, masters, name = dict(state_dict["state"]), {}, partial(name_of, self)
         for param, key, _ in pair_up(self.param_groups, state_dict["param_groups"]):
             entry = state.pop(key, {})
-            check_shape(param, "weight", state_dict.get("shapes", {}).get(key, param.shape), self._name)
-            for name in _SHAPED_LIKE_THE_WEIGHT:
-                if isinstance(entry.get(name), Tensor):
-                    check_shape(param, name, entry[name].shape, self._name)
-            if (master := stored_master(entry)) is not None:
+            check_shape(param, "weight", state_dict.get("shapes", {}).get(key, param.shape), name)
+            for role in _SHAPED_LIKE_THE_WEIGHT:
+                if isinstance(entry.get(role), Tensor):
+                    check_shape(param, role, entry[role].shape, name)
+            if isinstance(master := stored_master(entry), Tensor):
                 masters[param] = master.to(param.device, copy=True)
-            if rest := {name: value for name, value in entry.items() if name not in MASTER_KEYS}:
+            if rest := {role: value for role, value in entry.items() if role not in MASTER_KEYS}:
                 state[key] = deepcopy(rest)
         inner = {k: v for k, v in state_dict.items() if k not in ("shapes", "format_version")}
         # torch casts loaded state to the dtype of the parameters, so show it fp32 ones that take no memory.
         wide = {
             p: p.new_zeros((), dtype=torch.float32).expand(p.shape)
-            for p in self._params()
+            for p in params_of(self)
             if p.dtype in _HALVES
         }
         with self._replaced(wide):
             self._load_inner(inner | {"state": state})
-        self._masters = masters
+        for param, master in masters.items():
+            self._store_master(param, master)
 
     def _load_inner(self, state_dict: dict[str, Any]) -> None:
-        """torch swaps the new state in first, and only then may find that it is another optimizer's."""
+        """Load the wrapped optimizer, and undo that on failure: torch swaps the state in before it checks."""
         before = self.state, self.param_groups
         wanted = self.defaults.keys() & self.param_groups[0].keys()
         try:

@@ -1,23 +1,30 @@
-"""Hearing from autograd: when a parameter's gradient is there, and when a backward pass is over."""
+"""Tells a listener when a parameter's gradient has arrived, and when a backward pass is over."""
 
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-import torch
 from torch import Tensor
+
+from nemo_optim.torch_internals import (
+    call_after_this_backward,
+    current_autograd_node,
+    disable_dynamo,
+    grad_hooks,
+)
 
 
 class Listener(Protocol):
     def arrived(self, param: Tensor) -> None: ...
 
 
-class _Tap:
+class _GradHook:
     """A parameter's one hook. An optimizer that was replaced must not go on taking gradients."""
 
     def __init__(self) -> None:
         self.listener: Callable[[], Listener | None] = _nobody
 
+    @disable_dynamo
     def __call__(self, param: Tensor) -> None:
         if (listener := self.listener()) is not None:
             listener.arrived(param)
@@ -27,32 +34,42 @@ def _nobody() -> None:
     return None
 
 
-def _tap_of(param: Tensor) -> _Tap | None:
-    hooks = param._post_accumulate_grad_hooks or {}
-    return next((hook for hook in hooks.values() if isinstance(hook, _Tap)), None)
+def _hook_of(param: Tensor) -> _GradHook | None:
+    return next((hook for hook in grad_hooks(param) if isinstance(hook, _GradHook)), None)
 
 
 def listen(params: Iterable[Tensor], listener: Listener) -> bool:
     """Become the only listener of some parameters. Returns whether that displaced another."""
     displaced, reference = False, weakref.ref(listener)
     for param in params:
-        if (tap := _tap_of(param)) is None:
-            if not param.requires_grad:
+        if (hook := _hook_of(param)) is None:
+            if param.is_inference() or not param.is_floating_point():
                 continue
-            param.register_post_accumulate_grad_hook(tap := _Tap())
-        displaced |= tap.listener() not in (None, listener)
-        tap.listener = reference
+            hook = _add_hook(param)
+        taken = hook.listener() not in (None, listener)
+        if param.requires_grad or not taken:
+            displaced |= taken
+            hook.listener = reference
     return displaced
 
 
+def _add_hook(param: Tensor) -> _GradHook:
+    """Hook a parameter even if it is frozen. Unfrozen later, it may be all that a rank's pass reaches."""
+    trainable, hook = param.requires_grad, _GradHook()
+    param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    param.requires_grad_(trainable)
+    return hook
+
+
 def is_listening(params: Iterable[Tensor], listener: Listener) -> bool:
-    return any(tap.listener() is listener for tap in map(_tap_of, params) if tap is not None)
+    hooks = (_hook_of(param) for param in params if param.requires_grad)
+    return any(hook.listener() is listener for hook in hooks if hook is not None)
 
 
 def stop_listening(params: Iterable[Tensor]) -> None:
     for param in params:
-        if (tap := _tap_of(param)) is not None:
-            tap.listener = _nobody
+        if (hook := _hook_of(param)) is not None:
+            hook.listener = _nobody
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -61,8 +78,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     Reentrant activation checkpointing runs passes of its own inside a node of the real one.
     """
 
+    @disable_dynamo
     def at_the_end() -> None:
-        if (outer := torch._C._current_autograd_node()) is None:
+        if (outer := current_autograd_node()) is None:
             callback()
             return
 
@@ -72,4 +90,4 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         handle = outer.register_hook(back_outside)
 
-    torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+    call_after_this_backward(at_the_end)

@@ -1,13 +1,14 @@
 """Where each element of each parameter lies: in which bucket, and in which rank's slice of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from nemo_optim.kernels.checks import TensorError, check_weight
 from nemo_optim.parallel.data import DataParallelism, Sharding
@@ -15,6 +16,9 @@ from nemo_optim.parallel.gradients import is_sequence_parallel
 
 ALIGNMENT = 8
 """Parameters and slices start at multiples of this many elements, which keeps 16-byte accesses possible."""
+
+Listed = Callable[[], list[Tensor]]
+"""Returns the parameters that are in the optimizer's groups now."""
 
 
 class Fragment(NamedTuple):
@@ -88,12 +92,17 @@ def _is_tied(param: Tensor) -> bool:
 
 
 class BucketLayout:
-    """Grows as parameters need places. It depends on nothing that may differ between ranks."""
+    """Assigns parameters to buckets, and grows as more need places.
 
-    def __init__(self, data: DataParallelism, capacity: int, device: torch.device) -> None:
-        self.data, self.capacity, self.device = data, capacity, device
+    It depends on nothing that may differ between ranks.
+    """
+
+    def __init__(self, data: DataParallelism, capacity: int, device: torch.device, listed: Listed) -> None:
+        self.data, self.capacity, self.device, self.listed = data, capacity, device, listed
         self.params: list[Tensor] = []
-        """All of the optimizer's, with a place or not."""
+        """The optimizer's parameters that have been adopted, with a place or not."""
+        self.retired: set[Tensor] = set()
+        """Those that have a place but have left the optimizer. Their slices lie idle."""
         self.buckets: list[Bucket] = []
         self.history: list[list[Tensor]] = []
         """What each call placed. Repeating the calls repeats the layout."""
@@ -102,16 +111,33 @@ class BucketLayout:
         self._placed: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
 
     def __contains__(self, param: Tensor) -> bool:
-        return param in self._placed
+        return param in self._placed and param not in self.retired
 
     def copy(self) -> "BucketLayout":
-        twin = BucketLayout(self.data, self.capacity, self.device)
+        twin = BucketLayout(self.data, self.capacity, self.device, self.listed)
         twin.params, twin.buckets, twin.history = list(self.params), list(self.buckets), list(self.history)
         twin.places, twin._placed = dict(self.places), dict(self._placed)
         return twin
 
+    def adopt_new_params(self) -> None:
+        """Follow the optimizer's groups, and broadcast the first rank's weights of any new ones. Collective.
+
+        A lazy parameter, or one on the meta device, is adopted once it has storage.
+        """
+        listed, known = self.listed(), set(self.params)
+        if new := [p for p in listed if p not in known and not is_lazy(p) and not p.is_meta]:
+            outline = [(tuple(p.shape), p.dtype, p.requires_grad, keeps_whole_gradient(p)) for p in new]
+            self.data.check_alike(outline, new[0].device)
+            self.data.broadcast(new)
+        self._keep(listed, known.union(new))
+
+    def _keep(self, listed: list[Tensor], adopted: set[Tensor]) -> None:
+        self.params = [param for param in listed if param in adopted]
+        self.retired = self._placed.keys() - set(self.params)
+
     def place_trainable(self) -> None:
-        """Later layers come first, as their gradients do."""
+        """Place every parameter that needs it. Later layers come first, as their gradients do."""
+        self._keep(self.listed(), set(self.params))
         self.place(
             [param for param in reversed(self.params) if param.requires_grad or param.grad is not None]
         )

@@ -1,10 +1,10 @@
 """Keeping a model's buffers equal on ranks that DDP does not serve."""
 
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 from nemo_optim.parallel.model import group_size
+from nemo_optim.torch_internals import broadcast_coalesced
 
 _BUCKET_BYTES = 250 * 2**20
 
@@ -15,4 +15,4 @@ def broadcast_buffers(model: Module, group: ProcessGroup | None) -> None:
     # Through `.data`, as a graph that still awaits its backward pass would refuse a changed buffer.
     buffers = [buffer.data for name, buffer in model.named_buffers() if name not in ignored]
     if buffers and group is not None and group_size(group) > 1:
-        dist._broadcast_coalesced(group, buffers, _BUCKET_BYTES, 0)
+        broadcast_coalesced(group, buffers, _BUCKET_BYTES)

@@ -19,10 +19,12 @@ from nemo_optim.parallel.model import (
     collective_device,
     default_data_group,
     expert_data_group,
+    group_members,
     group_rank,
     group_size,
     is_expert,
 )
+from nemo_optim.torch_internals import group_timeout
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class DataParallelism:
 
     @cached_property
     def _ranks(self) -> set[int]:
-        return _members(self.everyone)
+        return group_members(self.everyone)
 
     def check_device(self, device: torch.device) -> None:
         if _device_for(self.everyone, device) != device:
@@ -104,7 +106,7 @@ class DataParallelism:
             )
 
     def check_apart(self, model: ModelParallelism) -> None:
-        if len(self._ranks & _members(model.group())) > 1:
+        if len(self._ranks & group_members(model.group())) > 1:
             raise ValueError(
                 "process_group holds ranks of the model-parallel group, whose weights differ. Pass the "
                 "data-parallel group as process_group, or initialise megatron-core before the optimizer"
@@ -156,20 +158,19 @@ class DataParallelism:
 
 def _device_for(group: ProcessGroup | None, home: torch.device) -> torch.device:
     """Where a tensor can join a collective. An optimizer may be built before its model moves to the GPU."""
-    return collective_device(group) if home.type == "cpu" and group is not None and group.size() > 1 else home
-
-
-def _members(group: ProcessGroup | None) -> set[int]:
-    return set() if group is None else set(dist.get_process_group_ranks(group))
+    if home.type in ("cpu", "meta") and group is not None and group.size() > 1:
+        return collective_device(group)
+    return home
 
 
 def _checked(sharding: Sharding, everyone: ProcessGroup | None) -> Sharding:
-    shared, repeated = _members(sharding.group), _members(sharding.replicas)
+    shared, repeated = group_members(sharding.group), group_members(sharding.replicas)
     fills = sharding.size * group_size(sharding.replicas) == group_size(everyone)
-    if not fills or len(shared & repeated) > 1 or not shared | repeated <= _members(everyone):
+    if not fills or len(shared & repeated) > 1 or not shared | repeated <= group_members(everyone):
         raise ValueError(
             f"distributed_process_group {sorted(shared)} and redundant_process_group {sorted(repeated)} "
-            f"must be a row and a column of a grid of process_group's ranks, {sorted(_members(everyone))}"
+            "must be a row and a column of a grid of process_group's ranks, "
+            f"{sorted(group_members(everyone))}"
         )
     return sharding
 
@@ -193,7 +194,7 @@ def _split(everyone: ProcessGroup | None, labels: list[Any]) -> Sharding:
     row = rows[labels[everyone.rank()]]
     column = [other[row.index(dist.get_rank())] for other in rows.values()]
     own = tuple(row), tuple(column)
-    timeout = everyone._get_backend(everyone._device_types[0]).options._timeout  # type: ignore[attr-defined]
+    timeout = group_timeout(everyone)
     made = {
         ranks: dist.new_group(ranks, timeout, dist.get_backend(everyone))
         for ranks in sorted({ranks for pair in _gather(own, None) for ranks in pair if len(ranks) > 1})

@@ -9,13 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils._pytree import tree_leaves
 
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.collectives import Finish, start_gather
+from nemo_optim.torch_internals import (
+    GRAD_HOOKS_ATTRIBUTE,
+    disable_dynamo,
+    tree_leaves,
+    without_subclass_overrides,
+)
 
-_HARMLESS = [getattr(Tensor, name) for name in ("grad", "requires_grad", "_post_accumulate_grad_hooks")]
+_HARMLESS = [Tensor.grad, Tensor.requires_grad, GRAD_HOOKS_ATTRIBUTE]
 """Attributes that `zero_grad` touches. They need not wait for the weight."""
 _DOUBLE_BUFFERED = 2
 """Gathers in flight without overlap, so that one travels while the other is unpacked."""
@@ -85,7 +90,7 @@ class WeightGatherer:
 
     def finish(self) -> None:
         for param in list(self._awaited):
-            self._wait_for(param)
+            self.wait_for(param)
 
     def _keep_running(self, count: int) -> None:
         while self._queue and len(self._running) < count:
@@ -107,7 +112,7 @@ class WeightGatherer:
                 start_gather(self._queue.popleft(), self._weights)()
                 self._running.append(partial(_wait_on, device, self._stream.record_event()))
 
-    def _wait_for(self, param: Tensor) -> None:
+    def wait_for(self, param: Tensor) -> None:
         if type(param) in self._guards.values():
             param.__class__ = type(param).__mro__[1]
         if param not in self._awaited:  # it has arrived, or is a copy of a guarded parameter
@@ -119,16 +124,16 @@ class WeightGatherer:
             self._unhook()
 
     def _guard(self, base: type) -> type:
-        @torch._disable_dynamo
+        @disable_dynamo
         def intercept(
             cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if any(getattr(func, "__self__", None) is attribute for attribute in _HARMLESS):
-                with torch._C.DisableTorchFunctionSubclass():
+                with without_subclass_overrides():
                     return func(*args)
             guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
             for param in guarded or list(self._awaited):  # they may sit in a container that torch alone opens
-                self._wait_for(param)  # type: ignore[arg-type]
+                self.wait_for(param)  # type: ignore[arg-type]
             return func(*args, **kwargs or {})
 
         if base not in self._guards:
@@ -136,11 +141,11 @@ class WeightGatherer:
         return self._guards[base]
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _before_forward(reference: "weakref.ref[WeightGatherer]", module: torch.nn.Module, _: object) -> None:
     if (gatherer := reference()) is not None:
         for param in module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)):
-            gatherer._wait_for(param)
+            gatherer.wait_for(param)
 
 
 def _wait_on(device: torch.device, event: Any) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from numbers import Real
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from nemo_optim.parallel.model import (
     is_expert,
     megatron_state,
 )
+from nemo_optim.torch_internals import is_lazy_zero_or_negation
 
 BUCKET_CAP_MB = 25
 
@@ -30,9 +32,20 @@ def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
 
 def plain_grad(param: Tensor) -> Tensor | None:
     """`.grad`, written out if autograd left it as zeros with no memory, or with its sign only noted."""
-    if (grad := param.grad) is not None and (grad._is_zerotensor() or grad.is_neg()):
+    if (grad := param.grad) is not None and is_lazy_zero_or_negation(grad):
         grad = param.grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad)
     return grad
+
+
+def attach_main_grad(param: Any, dtype: torch.dtype) -> None:
+    """Give a parameter a `main_grad`, into which each of its gradients is moved as it arrives."""
+
+    def move(param: Any) -> None:
+        param.main_grad.add_(param.grad)
+        param.grad = None
+
+    param.main_grad = torch.zeros_like(param, dtype=dtype)
+    param.register_post_accumulate_grad_hook(move)
 
 
 def is_sequence_parallel(param: Tensor) -> bool:

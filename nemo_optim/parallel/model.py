@@ -38,6 +38,12 @@ def group_rank(group: ProcessGroup | None) -> int:
     return 0 if group is None else group.rank()
 
 
+def group_members(group: ProcessGroup | None) -> set[int]:
+    if group is None:
+        return {dist.get_rank() if is_distributed() else 0}
+    return set(dist.get_process_group_ranks(group))
+
+
 def backend_for(group: ProcessGroup | None, device_type: str) -> str | None:
     """The name of the backend that carries this group's tensors on that type of device, or None if none does.
 
@@ -120,14 +126,17 @@ class ModelParallelism:
         state = megatron_state()
         return state.get_model_parallel_group() if state else self.tensor_group
 
+    def tensor_ranks(self) -> ProcessGroup | None:
+        """The tensor ranks among those. A lone `model_group` is taken to have no pipeline stages."""
+        if self.tensor_group is not None:
+            return self.tensor_group
+        state = megatron_state()
+        return state.get_tensor_model_parallel_group() if state else self.model_group
+
     def unique(self, params: list[Tensor]) -> list[bool]:
         """For each parameter: does this rank count it, among the ranks that hold one copy of the model?"""
         state = megatron_state()
-        if self.tensor_group is not None or not state:
-            # A lone model_parallel_group is taken to have no pipeline stages.
-            first = group_rank(self.model_group if self.tensor_group is None else self.tensor_group) == 0
-        else:
-            first = state.get_tensor_model_parallel_rank() == 0
+        first = group_rank(self.tensor_ranks()) == 0
         if not state and group_size(default_data_group()) > 1 and any(map(is_expert, params)):
             raise ValueError(_EXPERTS_NEED_MEGATRON)
         first_expert = state.get_expert_tensor_parallel_rank() == 0 if state else first

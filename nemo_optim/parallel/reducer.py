@@ -29,16 +29,16 @@ _overlapping: "WeakSet[GradientReducer]" = WeakSet()
 
 
 class _Round:
-    def __init__(self, buckets: list[Bucket], final: bool) -> None:
+    def __init__(self, buckets: list[Bucket], layout: BucketLayout, final: bool) -> None:
         self.buckets, self.queue = buckets, deque(buckets)
         self.final = final
         """Whether the caller has finished with the gradients that stay whole, so that it takes those too."""
-        self.params = {param for bucket in buckets for param in bucket.params}
+        self.params = {param for bucket in buckets for param in bucket.params if param in layout}
         self.taken: set[Tensor] = set()
         self.arrived: set[Tensor] = set()
         self.repeats = False
         """Whether a gradient came twice. The second may have missed its bucket, on this rank or another."""
-        self._awaited = {bucket: [p for p in bucket.params if p.requires_grad] for bucket in buckets}
+        self._awaited = {b: [p for p in b.params if p in self.params and p.requires_grad] for b in buckets}
 
     def next_is_ready(self) -> bool:
         awaited = self._awaited[self.queue[0]]
@@ -75,8 +75,9 @@ class GradientReducer:
     def clear(self) -> None:
         self.slices.clear()
         self._round: _Round | None = None
-        self._in_pass = False
-        self._contributed: set[Tensor] = set()
+        self._in_pass = self._damaged = False
+        self.contributed: set[Tensor] = set()
+        """The parameters that have had a gradient on this rank."""
         self._reduced: set[Bucket] = set()
         """Those that no backward pass can have added to since their last reduction."""
         self.version += 1
@@ -93,6 +94,15 @@ class GradientReducer:
         finally:
             self._syncing, self._greedy = before
 
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If this block raises, as on running out of memory, refuse every step until `clear`."""
+        try:
+            yield
+        except BaseException:
+            self._damaged = True
+            raise
+
     @property
     def order(self) -> list[Bucket]:
         """All buckets, in the order in which their gradients are complete."""
@@ -107,14 +117,15 @@ class GradientReducer:
             self._begin_pass()
         if self._arrivals is not None:
             self._arrivals.setdefault(param, len(self._arrivals))
-        if self._greedy and param in self.layout:
-            self._take_early(param)
-        if (current := self._round) is not None and param in current.params:
-            current.repeats |= param in current.arrived
-            current.arrived.add(param)
-            while current.queue and current.next_is_ready():
-                self._reduce_next(current)
-            self._open_for(param, current)
+        with self.all_or_nothing():
+            if self._greedy and param in self.layout:
+                self._take_early(param)
+            if (current := self._round) is not None and param in current.params:
+                current.repeats |= param in current.arrived
+                current.arrived.add(param)
+                while current.queue and current.next_is_ready():
+                    self._reduce_next(current)
+                self._open_for(param, current)
 
     @torch.no_grad()
     def sync_early(self, params: Iterable[Tensor]) -> None:
@@ -130,7 +141,8 @@ class GradientReducer:
         self._prepare_sync()
         for late in (False, True):
             buckets = self._buckets(late)
-            by_hand = any(p.grad is not None for b in buckets if b in self._reduced for p in b.params)
+            reduced = (param for bucket in buckets if bucket in self._reduced for param in bucket.params)
+            by_hand = any(param.grad is not None and param in self.layout for param in reduced)
             if by_hand and group_size(self.layout.data.everyone) > 1:
                 # Asking the others would make every step wait for the device.
                 warnings.warn(
@@ -148,7 +160,7 @@ class GradientReducer:
         One all-reduce carries a flag for each parameter. A rank reads the flags, and so waits for the device,
         only if it lacks a gradient in its own slices.
         """
-        used, device = set(self._contributed), self.layout.device
+        used, device = set(self.contributed), self.layout.device
         by_group = defaultdict(list)
         for bucket in self.layout.buckets:
             by_group[self.layout.data.all_ranks_of(bucket.sharding)].append(bucket)
@@ -156,19 +168,25 @@ class GradientReducer:
             if group_size(group) == 1:
                 continue
             params = list(dict.fromkeys(param for bucket in buckets for param in bucket.params))
-            lacking = [f.param for bucket in buckets for f in bucket.own if f.param not in self._contributed]
+            own = (fragment.param for bucket in buckets for fragment in bucket.own)
+            lacking = [param for param in own if param not in self.contributed and param in self.layout]
             if lacking and is_capturing(device):
                 raise TensorError(lacking[0], "it has no gradient here, so this step cannot be captured")
             flags = torch.ones(len(params), dtype=torch.int32, device=device)
             for index, param in enumerate(params):
-                if param not in self._contributed:
+                if param not in self.contributed:
                     flags[index].zero_()
             dist.all_reduce(flags, group=group)
             if lacking:
                 used.update(param for param, flag in zip(params, flags.tolist(), strict=True) if flag)
-        return used
+        return used - self.layout.retired
 
     def _prepare_sync(self) -> None:
+        if self._damaged:
+            raise RuntimeError(
+                "An error interrupted the reduction or the step, so only a part of these gradients is left. "
+                "Call the optimizer's zero_grad() on every rank, and run the backward pass again"
+            )
         self._end_pass()
         self.layout.place_trainable()
         self.layout.check_unchanged()
@@ -219,7 +237,7 @@ class GradientReducer:
             if self._opens_at_once(bucket, param):
                 self.slices.open(bucket)
             self.slices.add(bucket, fragment, flat)
-        self._contributed.add(param)
+        self.contributed.add(param)
 
     def _opens_at_once(self, bucket: Bucket, param: Tensor) -> bool:
         """Whether a gradient goes into its bucket's buffer now, however many other buckets are open."""
@@ -245,22 +263,23 @@ class GradientReducer:
 
     def _begin_round(self, buckets: list[Bucket], final: bool) -> _Round:
         self._before_reducing()
-        return _Round(buckets, final)
+        return _Round(buckets, self.layout, final)
 
     def _reduce_next(self, current: _Round) -> None:
         bucket = current.queue.popleft()
         self.slices.open(bucket)
         for param in bucket.params:
-            if param not in current.taken:
+            if param in current.params and param not in current.taken:
                 current.taken.add(param)
                 (self._take_final if current.final else self._take_early)(param)
         self.slices.reduce(bucket)
         self.version += 1
 
     def _finish(self, current: _Round) -> None:
-        while current.queue:
-            self._reduce_next(current)
-        self.slices.wait()
+        with self.all_or_nothing():
+            while current.queue:
+                self._reduce_next(current)
+            self.slices.wait()
         # A parameter can be given an attribute or a `main_grad` after it was placed.
         if current.final or not (current.repeats or any(map(keeps_whole_gradient, current.params))):
             self._reduced.update(current.buckets)

@@ -25,6 +25,7 @@ class GradientSlices:
     def __init__(self, layout: BucketLayout, dtype: torch.dtype, factor: float) -> None:
         self._layout, self._dtype, self._factor = layout, dtype, factor
         self._slices: dict[Bucket, Tensor] = {}
+        self._own_grads: dict[Bucket, list[Tensor]] = {}
         self._pool = BufferPool()
         self._staged: dict[Bucket, StagedBucket] = {}
         self.open_buckets: set[Bucket] = set()
@@ -42,6 +43,12 @@ class GradientSlices:
             fresh = torch.empty(bucket.width, dtype=self._dtype, device=self._layout.device)
             self._slices[bucket] = with_huge_pages(fresh).zero_()
         return self._slices[bucket]
+
+    def own_grads(self, bucket: Bucket) -> list[Tensor]:
+        """Return a view of the slice for each of this rank's fragments."""
+        if bucket not in self._own_grads:
+            self._own_grads[bucket] = [fragment.of_buffer(self[bucket]) for fragment in bucket.own]
+        return self._own_grads[bucket]
 
     def clear(self) -> None:
         self.wait()  # for what a backward pass that raised has left running

@@ -1,5 +1,6 @@
 """A loss scaler for gradients that stay in `.grad`, scaled, over a window of local steps."""
 
+import inspect
 import math
 import threading
 import warnings
@@ -15,13 +16,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from nemo_optim.diagnostics import params_of
+from nemo_optim.grads import grads_of
+from nemo_optim.grads.base import reciprocal
 from nemo_optim.parallel.model import check_group, collective_device, group_size, is_distributed
-from nemo_optim.scaling import window
 from nemo_optim.scaling.grad_scaler import GradScaler
 
 
 @dataclass
-class _Handover:
+class ClosedWindow:
     """All that a global step needs to know of its window, so that later ones cannot disturb it."""
 
     scale: Tensor | None
@@ -31,7 +34,7 @@ class _Handover:
     thread: int = field(default_factory=threading.get_ident)
 
 
-class _Ledger:
+class AccumulationState:
     """What the scaler knows of the gradients. A copy starts blank, as it has seen none."""
 
     def __init__(self) -> None:
@@ -40,16 +43,20 @@ class _Ledger:
         self.training_thread: int | None = None
         self.accumulating: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         """Ordered, because reading sharded gradients is collective."""
-        self.waiting: WeakKeyDictionary[Optimizer, _Handover] = WeakKeyDictionary()
+        self.waiting: WeakKeyDictionary[Optimizer, ClosedWindow] = WeakKeyDictionary()
         self.begin_iteration()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return _Ledger, ()
+        return AccumulationState, ()
 
     def begin_iteration(self) -> None:
         self.checked: set[Optimizer] = set()
-        self.closed: dict[Optimizer, _Handover] = {}
+        self.closed: dict[Optimizer, ClosedWindow] = {}
         self.overflowed = False
+
+
+_Ledger = AccumulationState
+"""The name under which released pickles refer to it."""
 
 
 class AccumulatingGradScaler(GradScaler):
@@ -69,40 +76,44 @@ class AccumulatingGradScaler(GradScaler):
         check_group("process_group", process_group)
         GradScaler.__init__(self, *args, **kwargs)  # not super(): hivemind's scaler may stand in between
         self._group = process_group
-        self._ledger = _Ledger()
+        self.accumulation = AccumulationState()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_ledger"})
+        self.accumulation = AccumulationState()
 
     @contextmanager
     def running_global_step(self) -> Iterator[None]:
         """In here, and on this thread only, `unscale_` and `step` end the window and act on it."""
-        before, self._ledger.this_thread.is_global = self._is_global(), True
+        before, self.accumulation.this_thread.is_global = self.in_global_step(), True
         try:
             yield
         finally:
-            self._ledger.this_thread.is_global = before
+            self.accumulation.this_thread.is_global = before
 
     def are_grads_finite(self, optimizer: Optimizer) -> bool:
         """Whether the window is free of overflow on this rank. If not, the next `update` discards it."""
-        ledger = self._ledger
-        finite = math.isfinite(window.magnitude(optimizer))
-        with ledger.lock:
-            if not (self._in_background() or optimizer in ledger.waiting or optimizer in ledger.closed):
-                ledger.checked.add(optimizer)
-                if not finite or window.inner_of(optimizer) is not None:
+        state = self.accumulation
+        finite = math.isfinite(_magnitude(optimizer))
+        with state.lock:
+            if not (self._in_background() or optimizer in state.waiting or optimizer in state.closed):
+                state.checked.add(optimizer)
+                if not finite or inner_of(optimizer) is not None:
                     self._follow(optimizer)
-                ledger.overflowed |= not finite
+                state.overflowed |= not finite
         return finite
 
     def unscale_(self, optimizer: Optimizer) -> bool:  # type: ignore[override]
         """Check for overflow, and in a global step unscale, once. Returns whether this is a global step."""
-        if not self._is_global():
+        if not self.in_global_step():
             self._check(optimizer)
             return False
-        with self._ledger.lock:
-            handover = self._ledger.closed.get(optimizer) or self._close(optimizer)
-            if handover.stepped:
+        with self.accumulation.lock:
+            window = self.accumulation.closed.get(optimizer) or self._close(optimizer)
+            if window.stepped:
                 raise RuntimeError("unscale_() was called after the global step. Call update() in between")
-            self._unscale_window(optimizer, handover)
-            handover.scale = None
+            self.unscale_window(optimizer, window)
+            window.scale = None
         return True
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -110,42 +121,44 @@ class AccumulatingGradScaler(GradScaler):
 
         An optimizer that runs global steps itself is always called, and its result is returned.
         """
-        if window.inner_of(optimizer) is not None:
-            self._check_outer(optimizer)
+        if inner_of(optimizer) is not None:
+            self.check_outer(optimizer)
             self._open(optimizer)
             kwargs["grad_scaler"] = self
             return optimizer.step(*args, **kwargs)
         if kwargs.get("closure") is not None or any(map(callable, args)):
             raise ValueError("A closure would run after the overflow check. Call it before step()")
-        if not self._is_global():
+        if not self.in_global_step():
             self._check(optimizer)
             return False
-        ledger = self._ledger
-        with ledger.lock:
-            handover = ledger.waiting.get(optimizer) or self._close_for_step(optimizer)
-            if handover.stepped:
+        state = self.accumulation
+        with state.lock:
+            window = state.waiting.get(optimizer) or self._close_for_step(optimizer)
+            if window.stepped:
                 raise RuntimeError("This global step is already running")
-            handover.stepped = True
+            window.stepped = True
         try:  # without the lock, so that local steps go on
-            skipped = window.take_step(optimizer, handover.scale, handover.overflowed, *args, **kwargs)
+            skipped = take_step(optimizer, window.scale, window.overflowed, *args, **kwargs)
         finally:
-            with ledger.lock:
-                if ledger.waiting.get(optimizer) is handover:
-                    del ledger.waiting[optimizer]
-        with ledger.lock:
-            # A delayed verdict is dropped: it comes at no fixed time, and says nothing of the next window.
-            if ledger.closed.get(optimizer) is handover and handover.thread == threading.get_ident():
-                ledger.overflowed |= skipped
+            with state.lock:
+                if state.waiting.get(optimizer) is window:
+                    del state.waiting[optimizer]
+        with state.lock:
+            # A delayed outcome is dropped: it comes at no fixed time, and says nothing of the next window.
+            if state.closed.get(optimizer) is window and window.thread == threading.get_ident():
+                state.overflowed |= skipped
         return True
 
     def update(self, new_scale: float | Tensor | None = None) -> bool:  # type: ignore[override]
         """End a local step. Returns whether the window has ended, by a global step or by a discard."""
-        ledger = self._ledger
-        with ledger.lock:
-            closed = bool(ledger.closed)
+        state = self.accumulation
+        with state.lock:
+            closed = bool(state.closed)
             if self._in_background() and not closed and new_scale is None:
                 return False  # the window that this thread has stepped was accounted for long ago
-            overflow, held = self._agree(*self._survey(thorough=closed or new_scale is not None))
+            overflow, held = self.agree_across_ranks(
+                *self._inspect_windows(thorough=closed or new_scale is not None)
+            )
             if new_scale is not None:
                 before = self.get_scale()
                 GradScaler.update(self, new_scale)
@@ -158,76 +171,84 @@ class AccumulatingGradScaler(GradScaler):
                     self._adjust(torch.tensor(overflow, device=scale.device))
             if overflow:
                 self._discard_windows()
-            ledger.begin_iteration()
+            state.begin_iteration()
         return overflow or closed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `GradScaler`'s. Gradients that were accumulated at another scale are discarded."""
-        with self._ledger.lock:
+        with self.accumulation.lock:
             before = self.get_scale()
             GradScaler.load_state_dict(self, state_dict)
-            self._ledger.begin_iteration()
-            self._rescaled(before, held=self._survey(thorough=True)[1])
+            self.accumulation.begin_iteration()
+            self._rescaled(before, held=self._inspect_windows(thorough=True)[1])
 
-    def _is_global(self) -> bool:
-        return getattr(self._ledger.this_thread, "is_global", False)
+    # A subclass for another library's optimizer may use `accumulation`, and override the methods from here on
+    # that have no underscore.
+
+    def in_global_step(self) -> bool:
+        return getattr(self.accumulation.this_thread, "is_global", False)
 
     def _in_background(self) -> bool:
-        return self._is_global() and self._ledger.training_thread not in (None, threading.get_ident())
+        return self.in_global_step() and self.accumulation.training_thread not in (
+            None,
+            threading.get_ident(),
+        )
 
     def _follow(self, optimizer: Optimizer) -> None:
         self._start(optimizer)
-        self._ledger.training_thread = threading.get_ident()
-        self._ledger.accumulating[optimizer] = None
+        self.accumulation.training_thread = threading.get_ident()
+        self.accumulation.accumulating[optimizer] = None
 
     def _open(self, optimizer: Optimizer) -> None:
         """Note that gradients are adding up for this optimizer."""
-        with self._ledger.lock:
-            if optimizer in self._ledger.closed:
+        with self.accumulation.lock:
+            if optimizer in self.accumulation.closed:
                 raise RuntimeError("This optimizer's window has ended. Call update() before the next one")
-            self._ledger.waiting.pop(optimizer, None)  # unscaled but never stepped
+            self.accumulation.waiting.pop(optimizer, None)  # unscaled but never stepped
             self._follow(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
         self._open(optimizer)
         self.are_grads_finite(optimizer)
 
-    def _close(self, optimizer: Optimizer) -> _Handover:
-        ledger = self._ledger
+    def _close(self, optimizer: Optimizer) -> ClosedWindow:
+        state = self.accumulation
         self._start(optimizer)
-        ledger.training_thread = threading.get_ident()
-        (overflowed,) = self._agree(ledger.overflowed or not math.isfinite(window.magnitude(optimizer)))
-        ledger.overflowed = overflowed
+        state.training_thread = threading.get_ident()
+        (overflowed,) = self.agree_across_ranks(state.overflowed or not math.isfinite(_magnitude(optimizer)))
+        state.overflowed = overflowed
         scale = self._check_scale_growth_tracker("step")[0].clone() if self._enabled else None
-        handover, stepped = _Handover(scale, overflowed), window.inner_of(optimizer) or optimizer
-        ledger.closed[optimizer] = ledger.closed[stepped] = ledger.waiting[stepped] = handover
-        return handover
+        window, stepped = ClosedWindow(scale, overflowed), inner_of(optimizer) or optimizer
+        state.closed[optimizer] = state.closed[stepped] = state.waiting[stepped] = window
+        return window
 
-    def _close_for_step(self, optimizer: Optimizer) -> _Handover:
-        if optimizer in self._ledger.closed:
+    def _close_for_step(self, optimizer: Optimizer) -> ClosedWindow:
+        if optimizer in self.accumulation.closed:
             raise RuntimeError("step() has already been called since the last update().")
-        if any(h.thread != threading.get_ident() and not h.stepped for h in self._ledger.waiting.values()):
+        if any(
+            h.thread != threading.get_ident() and not h.stepped for h in self.accumulation.waiting.values()
+        ):
             raise RuntimeError(
                 "Another thread called unscale_() for a different optimizer, so this one's gradients could "
                 "be unscaled twice. Call unscale_() with the optimizer that takes the global step"
             )
         return self._close(optimizer)
 
-    def _survey(self, thorough: bool) -> tuple[bool, bool]:
+    def _inspect_windows(self, thorough: bool) -> tuple[bool, bool]:
         """Whether a window has overflowed, and, if thorough, whether an open one holds gradients."""
-        ledger = self._ledger
-        passed = {*ledger.closed, *ledger.waiting, *(() if thorough else ledger.checked)}
-        sizes = [window.magnitude(each) for each in ledger.accumulating if each not in passed]
-        return ledger.overflowed or not all(map(math.isfinite, sizes)), any(sizes)
+        state = self.accumulation
+        passed = {*state.closed, *state.waiting, *(() if thorough else state.checked)}
+        sizes = [_magnitude(each) for each in state.accumulating if each not in passed]
+        return state.overflowed or not all(map(math.isfinite, sizes)), any(sizes)
 
-    def _agree(self, *flags: bool) -> list[bool]:
+    def agree_across_ranks(self, *flags: bool) -> list[bool]:
         """Each flag, if any rank has raised it."""
         group = dist.group.WORLD if self._group is None and is_distributed() else self._group
         if group is None or group_size(group) == 1:
             return list(flags)
         # The weights say which GPU is this rank's: a script need not have made it the current one.
-        optimizers = [*self._ledger.accumulating, *self._ledger.closed]
-        device = collective_device(group, (p.device for each in optimizers for p in window.params_of(each)))
+        optimizers = [*self.accumulation.accumulating, *self.accumulation.closed]
+        device = collective_device(group, (p.device for each in optimizers for p in params_of(each)))
         counts = torch.tensor(flags, dtype=torch.int32, device=device)
         dist.all_reduce(counts, group=group)
         return counts.bool().tolist()
@@ -242,20 +263,53 @@ class AccumulatingGradScaler(GradScaler):
         return True
 
     def _discard_windows(self) -> None:
-        for optimizer in self._ledger.accumulating:
-            if (handover := self._ledger.waiting.get(optimizer)) is None or handover.overflowed:
-                self._discard(optimizer)
+        for optimizer in self.accumulation.accumulating:
+            if (window := self.accumulation.waiting.get(optimizer)) is None or window.overflowed:
+                self.discard_window(optimizer)
 
-    def _check_outer(self, optimizer: Optimizer) -> None:
+    def check_outer(self, optimizer: Optimizer) -> None:
         if any(kind.__module__.startswith("hivemind.") for kind in type(optimizer).__mro__):
             raise TypeError(
                 "hivemind accepts only scalers of its own class. Import AccumulatingGradScaler from "
                 "nemo_optim.integrations.hivemind"
             )
 
-    def _unscale_window(self, optimizer: Optimizer, handover: _Handover) -> None:
-        if handover.scale is not None:
-            window.unscale(optimizer, handover.scale)
+    def unscale_window(self, optimizer: Optimizer, window: ClosedWindow) -> None:
+        if window.scale is not None:
+            grads_of(optimizer).unscale(reciprocal(window.scale))
 
-    def _discard(self, optimizer: Optimizer) -> None:
-        window.discard(optimizer)
+    def discard_window(self, optimizer: Optimizer) -> None:
+        if inner_of(optimizer) is None:
+            optimizer.zero_grad()
+        else:  # its buffers must stay where they are, and its zero_grad may be forbidden
+            for grad in grads_of(optimizer).collect().tensors:
+                grad.detach().zero_()
+
+
+def inner_of(optimizer: Optimizer) -> Optimizer | None:
+    """Return the optimizer inside one that decides for itself when to take a global step."""
+    inner = getattr(optimizer, "opt", None)
+    if isinstance(inner, Optimizer) and "grad_scaler" in inspect.signature(optimizer.step).parameters:
+        return inner
+    return None
+
+
+def take_step(
+    optimizer: Optimizer, scale: Tensor | None, overflowed: bool, *args: Any, **kwargs: Any
+) -> bool:
+    """Step on gradients that carry `scale`, whatever the scaler's is by now. Returns whether it skipped."""
+    grads = grads_of(optimizer)
+    grads.set_loss_scale(scale)
+    if overflowed:
+        grads.mark_overflow()
+    try:
+        if grads.prepare():
+            optimizer.step(*args, **kwargs)
+    finally:
+        grads.reset_requests()
+    return bool(grads.last_step.skipped)
+
+
+def _magnitude(optimizer: Optimizer) -> float:
+    """Return a norm of the gradients: zero if there are none, and not finite if they overflowed."""
+    return float(grads_of(optimizer).norm(local=True))

@@ -1,4 +1,7 @@
-"""A loss scaler with hysteresis, a floor and a ceiling."""
+"""A loss scaler with hysteresis, a floor and a ceiling.
+
+It subclasses torch's scaler, and so uses its private members. `amp.py` is the only other file that does.
+"""
 
 import warnings
 from collections import defaultdict
@@ -13,9 +16,9 @@ from torch.amp.grad_scaler import OptState, _refresh_per_optimizer_state
 from torch.optim import Optimizer
 
 from nemo_optim.checkpoint.versions import check_format_version
+from nemo_optim.diagnostics import DeferredWarning
+from nemo_optim.grads import grads_of, is_ours
 from nemo_optim.kernels.interface import is_capturing
-from nemo_optim.scaling.alarm import Alarm
-from nemo_optim.scaling.handshake import UnscalingOptimizer
 
 FORMAT_VERSION = 1
 _FP32 = torch.finfo(torch.float32)
@@ -75,7 +78,7 @@ class GradScaler(torch.amp.GradScaler):
         max_scale: The ceiling. By default there is none.
     """
 
-    _unscales_all_gradients = True
+    unscales_main_grad = True
 
     def __init__(
         self,
@@ -107,7 +110,7 @@ class GradScaler(torch.amp.GradScaler):
         self._apply(settings)
         self._init_allowance = hysteresis
         self._allowance: Tensor | None = None
-        self._alarm = Alarm()
+        self._alarm = DeferredWarning()
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, in place. Needed only to read or edit them before the step."""
@@ -117,7 +120,7 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Step the optimizer on unscaled gradients, unless they overflowed."""
         self._start(optimizer)
-        if not self._enabled or not isinstance(optimizer, UnscalingOptimizer):
+        if not self._enabled or not is_ours(optimizer):
             return super().step(optimizer, *args, **kwargs)
         record = self._per_optimizer_states[id(optimizer)]
         if record["stage"] is OptState.STEPPED:
@@ -222,9 +225,9 @@ class GradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        if not isinstance(optimizer, UnscalingOptimizer):
+        if not is_ours(optimizer):
             return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-        return {found_inf.device: optimizer._unscale(inv_scale).to(found_inf)}
+        return {found_inf.device: grads_of(optimizer).unscale(inv_scale).to(found_inf)}
 
     def _get_allowance(self) -> int:
         return self._init_allowance if self._allowance is None else int(self._allowance)

@@ -1,7 +1,6 @@
 """Turns the backward passes of a step into gradients that the optimizer can take."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
-from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
+from nemo_optim.parallel.gradients import attach_main_grad, gradients_of, is_sequence_parallel
 from nemo_optim.parallel.overlap import OverlappedAverage
 from nemo_optim.training.config import Config
 from nemo_optim.training.console import warn
@@ -35,8 +34,10 @@ class GradientSync:
         self._average: OverlappedAverage | None = None
         self.per_step = True
         """Whether gradients are reduced once per step, and not in every micro-batch."""
-        if micro_batches > 1:  # The sharded optimizer sums the others itself, and leaves these whole.
-            _accumulate_in_fp32([*self._tied, *self._partial] if self._sharded else params)
+        # A 16-bit sum of many micro-batches drops the later ones. The sharded optimizer sums most itself.
+        for param in [*self._tied, *self._partial] if self._sharded else params:
+            if micro_batches > 1 and param.dtype != torch.float32:
+                attach_main_grad(param, torch.float32)
         if isinstance(optimizer, DistributedFusedAdam):
             optimizer.init_params()
             self.per_step = _reduces_per_step(config, model, optimizer)
@@ -76,16 +77,3 @@ def _reduces_per_step(config: Config, model: GPTModel, optimizer: DistributedFus
     if choice == "auto" and overlaps:
         return whole_gradients_fit(config, model, optimizer)
     return choice != "per_micro_batch"
-
-
-def _accumulate_in_fp32(params: list[Any]) -> None:
-    """Sum 16-bit gradients into an fp32 `main_grad`: a 16-bit sum of many micro-batches drops later ones."""
-
-    def move(param: Any) -> None:
-        param.main_grad.add_(param.grad)
-        param.grad = None
-
-    for param in params:
-        if param.dtype != torch.float32:
-            param.main_grad = torch.zeros_like(param, dtype=torch.float32)
-            param.register_post_accumulate_grad_hook(move)

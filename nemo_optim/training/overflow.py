@@ -11,8 +11,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
-from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.training.checkpoints.places import find_places
 from nemo_optim.training.console import warn
 from nemo_optim.training.metrics import Record
@@ -74,11 +72,7 @@ class OverflowWatch:
         optimizer = self._trainer.optimizer
         self._trainer.finish()
         names = {param: place.name for param, place in find_places(self._trainer.model).items()}
-        grads: Sequence[Tensor | None]
-        if isinstance(optimizer, DistributedFusedAdam):
-            owners, grads = optimizer._sharded.gradients()
-        else:
-            owners, grads = list(names), gradients_of(names)
+        owners, grads, _ = optimizer.grads.collect()
         combined = _peaks(zip(map(names.__getitem__, owners), grads, strict=True))
         own, outputs = self._go_again(names)
         order = list(dict.fromkeys([*reversed(own), *names.values()]))

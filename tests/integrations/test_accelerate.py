@@ -142,7 +142,16 @@ def test_a_loop_that_looks_at_a_window_and_drops_it(kind, scaler, unscales, fact
     assert tiny.accelerator.scaler.get_scale() == scale
 
 
-@pytest.mark.parametrize("kind", ["fused", "torch"])
+@every_kind
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_by_value_bounds_the_true_gradient(kind, scaled):
+    tiny = Tiny(kind, scaler=GradScaler("cpu", 8.0, enabled=scaled))
+    tiny.backward()
+    tiny.accelerator.clip_grad_value_([tiny.weight], 3.5)
+    assert tiny.step() == pytest.approx(math.hypot(3, 3.5), rel=1e-4)
+
+
+@every_kind
 @pytest.mark.parametrize("scaled", [False, True])
 def test_clipping_by_value_does_not_hide_an_overflow(kind, scaled):
     tiny = Tiny(kind, scaler=GradScaler("cpu", 8.0, enabled=scaled))
@@ -265,7 +274,7 @@ def test_a_save_inside_a_window_warns(tmp_path):
 def test_mistakes():
     tiny, fresh = Tiny("distributed"), build("torch", [torch.ones(2).requires_grad_()])
     accelerator, optimizer = tiny.accelerator, tiny.optimizer
-    other = Accelerator(cpu=True)
+    other, replaced = Accelerator(cpu=True), [torch.nn.Parameter(tiny.weight.detach().clone())]
     for error, message, mistake in [
         (TypeError, "must be an Accelerator", lambda: AcceleratedOptimizer(fresh, True)),
         (TypeError, "must be a torch optimizer", lambda: AcceleratedOptimizer([], accelerator)),
@@ -287,7 +296,7 @@ def test_mistakes():
         (ValueError, "leaves out parameter 0", lambda: optimizer.prepare_clip_grad_norm([], 1.0)),
         (ValueError, "norm_type", lambda: accelerator.clip_grad_norm_([tiny.weight], 1.0, math.inf)),
         (ValueError, "max_norm", lambda: accelerator.clip_grad_norm_([tiny.weight], -1.0)),
-        (ValueError, "sharded", lambda: accelerator.clip_grad_value_([tiny.weight], 1.0)),
+        (ValueError, "may have been replaced", lambda: optimizer.prepare_clip_grad_norm(replaced, 1.0)),
         (TypeError, "cannot be copied", lambda: copy.deepcopy(optimizer)),
     ]:
         with pytest.raises(error, match=message):

@@ -27,9 +27,9 @@ def saving(accelerator: Accelerator, wrappers: list[Any]) -> Iterator[None]:
     with _in_checkpoint(wrappers) as stack:
         if split:  # last, so that the user's hooks see the weights as usual
             stack.enter_context(accelerator.register_save_state_pre_hook(partial(_save_part, wrappers)))
-        sharded = [wrapper for wrapper in wrappers if wrapper._grid.sharded]
+        sharded = [wrapper for wrapper in wrappers if wrapper.optimizer.grads.sharded]
         for wrapper in [] if split or each_node else sharded:
-            wrapper._stand_in = wrapper.optimizer.state_dict(gather_on_root=True) or ELSEWHERE
+            wrapper.stand_in = wrapper.optimizer.state_dict(gather_on_root=True) or ELSEWHERE
         yield
     if split or sharded:
         accelerator.wait_for_everyone()
@@ -46,10 +46,10 @@ def loading(accelerator: Accelerator, wrappers: list[Any], strict: bool) -> Iter
 def _in_checkpoint(wrappers: list[Any]) -> Iterator[ExitStack]:
     with ExitStack() as stack:
         for wrapper in wrappers:
-            stack.callback(setattr, wrapper, "_stand_in", None)
-            if wrapper._grid.sharded:
+            stack.callback(setattr, wrapper, "stand_in", None)
+            if wrapper.optimizer.grads.sharded:
                 wrapper.optimizer.param_sync()
-            if wrapper._grid.spreads_experts:
+            if wrapper.groups.spreads_experts:
                 raise ValueError(
                     "Accelerate's checkpoints hold one data-parallel rank's weights, which lack the other "
                     "ranks' experts. Save each rank's state dicts yourself"
@@ -58,7 +58,7 @@ def _in_checkpoint(wrappers: list[Any]) -> Iterator[ExitStack]:
 
 
 def _is_split(wrappers: list[Any]) -> bool:
-    return any(wrapper._grid.splits_model for wrapper in wrappers)
+    return any(wrapper.groups.splits_model for wrapper in wrappers)
 
 
 def _part(folder: str, rank: int) -> Path:
@@ -66,22 +66,22 @@ def _part(folder: str, rank: int) -> Path:
 
 
 def _layout(wrappers: list[Any]) -> dict[str, int]:
-    grid = wrappers[0]._grid
-    return {"model-parallel ranks": group_size(grid.model), "tensor ranks": group_size(grid.tensor)}
+    groups = wrappers[0].groups
+    return {"model-parallel ranks": group_size(groups.model), "tensor ranks": group_size(groups.tensor)}
 
 
 def _save_part(wrappers: list[Any], models: list[Module], weights: list[Any], folder: str) -> None:
     part = {"format_version": _FORMAT_VERSION, "layout": _layout(wrappers), "models": list(weights)}
     states = [
-        w.optimizer.state_dict(gather_on_root=True) if w._grid.sharded else w.optimizer.state_dict()
+        w.optimizer.state_dict(gather_on_root=True) if w.optimizer.grads.sharded else w.optimizer.state_dict()
         for w in wrappers
     ]
-    grid = wrappers[0]._grid
-    if group_rank(grid.data) == 0:
-        torch.save(part | {"optimizers": states}, _part(folder, group_rank(grid.model)))
+    groups = wrappers[0].groups
+    if group_rank(groups.data) == 0:
+        torch.save(part | {"optimizers": states}, _part(folder, group_rank(groups.model)))
     weights.clear()
     for wrapper in wrappers:
-        wrapper._stand_in = ELSEWHERE
+        wrapper.stand_in = ELSEWHERE
 
 
 def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: str) -> None:
@@ -91,22 +91,22 @@ def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: 
                 f"{folder} holds a model that is split over ranks. Split this one in the same way"
             )
         return
-    grid = wrappers[0]._grid
+    groups = wrappers[0].groups
     if missing := [
-        path.name for r in range(group_size(grid.model)) if not (path := _part(folder, r)).exists()
+        path.name for r in range(group_size(groups.model)) if not (path := _part(folder, r)).exists()
     ]:
         raise ValueError(
             f"{folder} lacks {missing[0]}. It is incomplete, or its model was not split over "
-            f"{group_size(grid.model)} ranks"
+            f"{group_size(groups.model)} ranks"
         )
-    part = torch.load(_part(folder, group_rank(grid.model)), map_location="cpu", weights_only=True)
+    part = torch.load(_part(folder, group_rank(groups.model)), map_location="cpu", weights_only=True)
     check_format_version(folder, part["format_version"], _FORMAT_VERSION)
     saved = part["layout"] | {"models": len(part["models"]), "optimizers": len(part["optimizers"])}
     if saved != (here := _layout(wrappers) | {"models": len(models), "optimizers": len(wrappers)}):
         raise ValueError(f"{folder} was saved with {saved}, but this run has {here}. They must be the same")
     for wrapper, state in zip(wrappers, part["optimizers"], strict=True):
         wrapper.optimizer.load_state_dict(state)
-        wrapper._stand_in = ELSEWHERE
+        wrapper.stand_in = ELSEWHERE
     for model, weights in zip(models, part["models"], strict=True):
         model.load_state_dict(weights, strict=strict)
     models.clear()

@@ -11,13 +11,13 @@ from accelerate.utils import RNGType, synchronize_rng_state
 from torch.utils.data import DataLoader
 
 from nemo_optim.integrations.accelerate.ddp import wrappers
-from nemo_optim.integrations.accelerate.grid import Grid
+from nemo_optim.integrations.accelerate.groups import ProcessGroups
 from nemo_optim.parallel.model import group_rank, group_size
 
 
 class DataParallelBatches(Accelerator):
-    _counting: Grid | None = None
-    """While a loader is prepared, the processes are this grid's data-parallel ranks."""
+    _counting: ProcessGroups | None = None
+    """While a loader is prepared, the processes are these data-parallel ranks."""
 
     @property
     def _wrappers(self) -> list[Any]:
@@ -32,7 +32,7 @@ class DataParallelBatches(Accelerator):
         return super().process_index if self._counting is None else group_rank(self._counting.data)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
-        if (grid := self._split_grid(data_loader)) is None:
+        if (groups := self._split_groups(data_loader)) is None:
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         config: Any = self.dataloader_config  # type: ignore[has-type]
         if config.dispatch_batches:
@@ -42,7 +42,7 @@ class DataParallelBatches(Accelerator):
             if sampler.generator is None:
                 sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
             synchronize_rng_state(RNGType.GENERATOR, sampler.generator)
-        self._counting, self.dataloader_config = grid, replace(config, dispatch_batches=False)
+        self._counting, self.dataloader_config = groups, replace(config, dispatch_batches=False)
         try:
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         finally:
@@ -50,18 +50,22 @@ class DataParallelBatches(Accelerator):
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        if (grid := self._split_grid(scheduler)) and prepared.step_with_optimizer and not self.split_batches:
-            prepared = self._schedulers[-1] = _Scheduler(prepared, group_size(grid.data))
+        if (
+            (groups := self._split_groups(scheduler))
+            and prepared.step_with_optimizer
+            and not self.split_batches
+        ):
+            prepared = self._schedulers[-1] = _Scheduler(prepared, group_size(groups.data))
         return prepared
 
-    def _split_grid(self, unprepared: object) -> Grid | None:
+    def _split_groups(self, unprepared: object) -> ProcessGroups | None:
         if getattr(unprepared, "_is_accelerate_prepared", False):
             return None
-        return next((wrapper._grid for wrapper in self._wrappers if wrapper._grid.splits_model), None)
+        return next((wrapper.groups for wrapper in self._wrappers if wrapper.groups.splits_model), None)
 
 
 class _Scheduler(AcceleratedScheduler):
-    """Accelerate advances a schedule once for each batch that a step has used."""
+    """Advances a schedule once for each batch that a step has used, as Accelerate does."""
 
     def __init__(self, prepared: AcceleratedScheduler, batches: int) -> None:
         super().__init__(prepared.scheduler, prepared.optimizers, split_batches=True)

@@ -1,9 +1,9 @@
 """Lightning's precision plugin for optimizers that unscale, clip and skip by themselves."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +18,20 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from nemo_optim.integrations.lightning.steppers import Sharded, Stepper, WithMasters, bare, stepper_for
-from nemo_optim.integrations.scalers import check_scaler
+from nemo_optim.diagnostics import WarnOnce
+from nemo_optim.integrations.lightning.steppers import CLIP_SOURCE, Stepper, bare
+from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.scaling import amp
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.scaling.handshake import report_verdict
 
 _PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
 _ALIASES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
 _NEVER = sys.maxsize
+_STILL_SCALED = (
+    "In on_before_optimizer_step and configure_gradient_clipping, fp16 gradients are still multiplied by "
+    "trainer.scaler.get_scale(), as unscaling would lose their small values. self.clip_gradients and the "
+    "optimizer's last_step.grad_norm allow for that."
+)
 
 
 class FusedPrecision(Precision):
@@ -43,13 +49,13 @@ class FusedPrecision(Precision):
         name: Any = _ALIASES.get(str(precision), precision)
         if name not in _PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, not {precision!r}")
-        check_scaler(scaler)
+        amp.check_scaler(scaler)
         self.precision, self.scaler = name, scaler
         self._casts = HalfPrecision(name) if name in ("16-true", "bf16-true") else Precision()
         self._trainer: Trainer | None = None
         self._steppers: dict[Optimizer, Stepper] = {}
         self._waiting: list[LRSchedulerConfig] = []
-        self._had_backward = self._warned = False
+        self._had_backward, self._warn_once = False, WarnOnce()
 
     def connect(
         self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -60,7 +66,7 @@ class FusedPrecision(Precision):
         self._steppers = {opt: stepper for opt, stepper in self._steppers.items() if opt in optimizers}
         self._had_backward = False
         for optimizer in optimizers:
-            if isinstance(self._stepper(optimizer), Sharded) and isinstance(model, DistributedDataParallel):
+            if self._stepper(optimizer).grads.sharded and isinstance(model, DistributedDataParallel):
                 raise ValueError(
                     "DistributedFusedAdam reduces the gradients itself, and DDP would reduce them again. "
                     "Pass Trainer(strategy=Zero2Strategy()), from nemo_optim.integrations.lightning"
@@ -100,9 +106,12 @@ class FusedPrecision(Precision):
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
         """Have the optimizer's next step clip, when its gradients are complete."""
+        grads, by_value = (
+            self._stepper(optimizer).grads,
+            gradient_clip_algorithm == GradClipAlgorithmType.VALUE,
+        )
         if clip_val > 0:
-            by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-            self._stepper(optimizer).ask_for_clip(clip_val, by_value)
+            (grads.request_clamp if by_value else grads.request_clip)(clip_val, CLIP_SOURCE)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
         self.clip_gradients(optimizer, clip_val, GradClipAlgorithmType.NORM)
@@ -120,9 +129,11 @@ class FusedPrecision(Precision):
             result = closure()
             # A window's last batch may have returned None after others that did not.
             any_gradients = self._had_backward or not model.automatic_optimization
-            stepper.scale = self._scale() if any_gradients else None
-            if stepper.scale is not None and _looks_at_gradients(model):
-                self._reveal(stepper)
+            stepper.grads.set_loss_scale(
+                amp.current_scale(self.scaler, self._device) if any_gradients else None
+            )
+            if _looks_at_gradients(model) and not stepper.grads.remove_loss_scale():
+                self._warn_once(_STILL_SCALED)
             self._after_closure(model, optimizer)
             return result, any_gradients
 
@@ -130,9 +141,10 @@ class FusedPrecision(Precision):
         result = stepper.step(evaluate, **kwargs)
         self._had_backward = False
         torch.clear_autocast_cache()  # in manual optimization, it would go on serving the old weights
-        skipped = optimizer.last_step.skipped
-        if any_gradients:
-            self._update_scale(stepper, skipped)
+        skipped = stepper.grads.last_step.skipped
+        if any_gradients and self.scaler is not None:
+            amp.report_found_inf(stepper.optimizer, self.scaler, skipped)
+            amp.update_scale(self.scaler, [s.grads for s in self._all_steppers() if s is not stepper])
         if model.automatic_optimization:
             self._hold_schedulers(model.trainer, skipped)
         return result
@@ -145,17 +157,18 @@ class FusedPrecision(Precision):
             self.scaler.load_state_dict(state_dict)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for index, stepper in self._with_masters():
-            checkpoint["optimizer_states"][index] = stepper.ours.state_dict()
+        for index, wrapper in self._with_masters():
+            checkpoint["optimizer_states"][index] = wrapper.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if stock := checkpoint.get(MixedPrecision.__qualname__):
             self.load_state_dict(stock)
         if self._trainer is not None and self._trainer.state.fn == TrainerFn.FITTING:
             states = checkpoint.get("optimizer_states", [])
-            for index, stepper in self._with_masters():
-                if index < len(states):
-                    stepper.load_after_lightning(states[index])
+            for index, wrapper in self._with_masters():
+                # Lightning is about to load this state itself, which rounds all of it to the weights' dtype.
+                reload = partial(_load_once, wrapper, states[index : index + 1])
+                wrapper.optimizer.register_load_state_dict_post_hook(reload)
 
     @property
     def _device(self) -> torch.device:
@@ -164,49 +177,19 @@ class FusedPrecision(Precision):
         return self._trainer.strategy.root_device
 
     def _stepper(self, optimizer: Optimizer) -> Stepper:
-        """Made on demand, as a callback may replace the optimizers."""
+        """Make a stepper on demand, as a callback may replace the optimizers."""
         if (optimizer := bare(optimizer)) not in self._steppers:
-            self._steppers[optimizer] = stepper_for(optimizer)
-            if not hasattr(optimizer, "last_step"):
-                self._steppers[optimizer].publish_nothing(skipped=False)
+            self._steppers[optimizer] = Stepper(optimizer)
         return self._steppers[optimizer]
 
     def _all_steppers(self) -> list[Stepper]:
         return [] if self._trainer is None else list(map(self._stepper, self._trainer.optimizers))
 
-    def _with_masters(self) -> list[tuple[int, WithMasters]]:
-        return [(index, s) for index, s in enumerate(self._all_steppers()) if isinstance(s, WithMasters)]
-
-    def _scale(self) -> Tensor | None:
-        if self.scaler is None or not self.scaler.is_enabled():
-            return None
-        return self.scaler.scale(torch.ones((), dtype=torch.float32, device=self._device))
-
-    def _reveal(self, stepper: Stepper) -> None:
-        stepper.unscale()
-        if stepper.scale is not None and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "In on_before_optimizer_step and configure_gradient_clipping, fp16 gradients are still "
-                "multiplied by trainer.scaler.get_scale(), as unscaling would lose their small values. "
-                "self.clip_gradients and the optimizer's last_step.grad_norm allow for that.",
-                stacklevel=1,
-            )
-
-    def _update_scale(self, stepper: Stepper, skipped: Tensor) -> None:
-        if self.scaler is None or (before := self._scale()) is None:
-            return
-        report_verdict(stepper.optimizer, self.scaler, skipped)
-        self.scaler.update()
-        # Other optimizers may hold gradients from before, which their steps will divide by the new scale.
-        if others := [other for other in self._all_steppers() if other is not stepper]:
-            change = self.scaler.scale(torch.ones_like(before)) / before
-            if change != 1:
-                for other in others:
-                    other.multiply(change)
+    def _with_masters(self) -> list[tuple[int, MixedPrecisionOptimizer]]:
+        return [(index, s.with_masters) for index, s in enumerate(self._all_steppers()) if s.with_masters]
 
     def _hold_schedulers(self, trainer: Trainer, skipped: Tensor) -> None:
-        """Lightning has no switch for this, but passes over a scheduler whose turn never comes."""
+        """Keep the schedulers still after a skip, by a frequency so low that Lightning passes them over."""
         due = [c for c in trainer.lr_scheduler_configs if c.interval == "step" and c.frequency == 1]
         if due and skipped:
             self._waiting = due
@@ -218,8 +201,13 @@ class FusedPrecision(Precision):
             self._waiting.pop().frequency = 1
 
 
+def _load_once(wrapper: Optimizer, waiting: list[dict[str, Any]], _: Optimizer) -> None:
+    if waiting:
+        wrapper.load_state_dict(waiting.pop())
+
+
 def _looks_at_gradients(model: LightningModule) -> bool:
-    """If nobody does, the fused step unscales them at no cost."""
+    """Whether a hook reads the gradients. If none does, the fused step unscales them at no cost."""
     hook, callbacks = "on_before_optimizer_step", model.trainer.callbacks  # type: ignore[attr-defined]
     return (
         is_overridden(hook, model, LightningModule)

@@ -1,26 +1,30 @@
-"""Lightning's strategy for an optimizer that reduces and shards by itself."""
+"""Lightning's strategy for an optimizer that reduces and shards by itself.
+
+It imports one private function of Lightning, which `DDPStrategy` too uses to sync an unwrapped module.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 
+from nemo_optim.checkpoint import folders
 from nemo_optim.checkpoint.dcp import check_files
-from nemo_optim.integrations.lightning import folders, shards
+from nemo_optim.diagnostics import params_of
+from nemo_optim.integrations.lightning.files import MAIN, find_folder, local_path, main_file, nemo_name
 from nemo_optim.integrations.lightning.precision import FusedPrecision
 from nemo_optim.integrations.lightning.steppers import bare, find_ours
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
+from nemo_optim.optimizers.sharded import chunks as sharded
 from nemo_optim.parallel.buffers import broadcast_buffers
 from nemo_optim.parallel.gradients import reduce_data_parallel_grads
 from nemo_optim.parallel.model import ModelParallelism, group_size
-from nemo_optim.scaling.window import params_of
 
 _ONE_FILE = "Pass Zero2Strategy(sharded_checkpoints=False) to save single files"
 
@@ -47,7 +51,7 @@ class Zero2Strategy(DDPStrategy):
             )
         self._sharded_checkpoints, self._broadcast_buffers = sharded_checkpoints, broadcast_buffers
         self._buffers_differ = False
-        self._blocks: Path | None = None
+        self._chunks: Path | None = None
 
     @property
     def precision_plugin(self) -> Precision:
@@ -72,13 +76,13 @@ class Zero2Strategy(DDPStrategy):
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         ours = [found for found in map(find_ours, self.optimizers) if found is not None]
-        models = [ModelParallelism(), *(optimizer._parallelism for optimizer in ours)]
+        models = [ModelParallelism(), *(optimizer.grads.parallelism for optimizer in ours)]
         if any(group_size(model.group()) > 1 for model in models):
             raise ValueError("Zero2Strategy gives every rank the same model, so it cannot be model-parallel")
         for optimizer in self._sharded_optimizers():
-            if group_size(optimizer._data.everyone) != self.world_size:
+            if optimizer.process_group_size != self.world_size:
                 raise ValueError(
-                    f"The optimizer reduces over {group_size(optimizer._data.everyone)} of the "
+                    f"The optimizer reduces over {optimizer.process_group_size} of the "
                     f"{self.world_size} ranks. Build it in configure_optimizers, with no process_group"
                 )
 
@@ -112,7 +116,7 @@ class Zero2Strategy(DDPStrategy):
         if not isinstance(optimizer := bare(optimizer), DistributedFusedAdam):
             return super().optimizer_state(optimizer)
         if self._sharded_checkpoints:
-            return shards.outline(optimizer, self.optimizers.index(optimizer))
+            return sharded.outline(optimizer, self.optimizers.index(optimizer))
         return optimizer.state_dict(gather_on_root=True) or {}
 
     def save_checkpoint(
@@ -120,25 +124,28 @@ class Zero2Strategy(DDPStrategy):
     ) -> None:
         # The first rank's is the one that is saved, and a hook may have edited only that.
         numbers = self.broadcast(
-            [state[shards.SHARDED]["optimizer"] for state in shards.outlines(checkpoint)]
+            [
+                s[sharded.SHARDED]["optimizer"]
+                for s in checkpoint.get("optimizer_states", ())
+                if sharded.SHARDED in s
+            ]
         )
         if not numbers:
             self._save_one_file(checkpoint, filepath, storage_options)
             return
-        if not _is_local_file_protocol(filepath):
+        if (path := local_path(filepath)) is None:
             raise ValueError(f"A sharded checkpoint needs a local path, not {filepath}. {_ONE_FILE}")
         if storage_options is not None or type(self.checkpoint_io) is not TorchCheckpointIO:
             raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
         optimizers: list[Any] = self.optimizers
-        blocks = [block for number in numbers for block in shards.own_blocks(optimizers[number], number)]
-        path = _local(filepath)
-        folders.save(_nemo_name(path) if self._nemo_keeps(path) else path, checkpoint, blocks)
+        chunks = [chunk for number in numbers for chunk in sharded.own_chunks(optimizers[number], number)]
+        folders.save((nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks)
 
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if (folder := _find_folder(checkpoint_path)) is not None:
-            checkpoint_path = folders.main_file(folder)
+        if (folder := find_folder(checkpoint_path)) is not None:
+            checkpoint_path = main_file(folder)
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        self._blocks = folders.find_blocks(checkpoint, _local(checkpoint_path))
+        self._chunks = folders.find_chunks(checkpoint, local_path(checkpoint_path) or Path())
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -148,28 +155,27 @@ class Zero2Strategy(DDPStrategy):
                 f"The checkpoint has {len(states)} optimizers, and the model has {len(self.optimizers)}"
             )
         for optimizer, state in zip(self.optimizers, states, strict=True):
-            if shards.SHARDED in state:
-                if self._blocks is None:
+            if sharded.SHARDED in state:
+                if self._chunks is None:
                     raise ValueError(
                         "The checkpoint has only the outline of a sharded optimizer. Save with "
                         "trainer.save_checkpoint, which also writes the state"
                     )
-                check_files(self._blocks)
-                shards.load(optimizer, state, self._blocks)
+                check_files(self._chunks)
+                sharded.load(optimizer, state, self._chunks)
             else:
                 optimizer.load_state_dict(state)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         if not self.is_global_zero:
             return
-        if (folder := _find_folder(filepath)) is not None and (folder / folders.MAIN).is_file():
+        if (folder := find_folder(filepath)) is not None and (folder / MAIN).is_file():
             folders.remove(folder)
         else:
             super().remove_checkpoint(filepath)
 
     def _save_one_file(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any) -> None:
-        path = _local(filepath)
-        if self.is_global_zero and _is_local_file_protocol(filepath) and (path / folders.MAIN).is_file():
+        if self.is_global_zero and (path := local_path(filepath)) and (path / MAIN).is_file():
             folders.replace_with_file(path, checkpoint)  # Lightning would drop the file into the folder
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -191,20 +197,3 @@ class Zero2Strategy(DDPStrategy):
             and Path(getattr(callback, "dirpath", None) or ".").resolve() == path.parent.resolve()
             for callback in self.lightning_module.trainer.checkpoint_callbacks
         )
-
-
-def _local(path: str | Path) -> Path:
-    return Path(str(path).removeprefix("file://")).expanduser().absolute()
-
-
-def _nemo_name(path: Path) -> Path:
-    """NeMo looks for a folder under the checkpoint's name without its suffix."""
-    return path.with_name(path.name.removesuffix(".ckpt"))
-
-
-def _find_folder(filepath: str | Path) -> Path | None:
-    if not _is_local_file_protocol(filepath):
-        return None
-    if (path := _local(filepath)).is_dir():
-        return path
-    return _nemo_name(path) if not path.exists() and (_nemo_name(path) / folders.MAIN).is_file() else None

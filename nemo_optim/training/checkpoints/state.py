@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import Metadata
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
-from nemo_optim.optimizers.adam_base import AdamBase
-from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
+from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.architecture import Architecture
@@ -53,19 +53,17 @@ def own_blocks(trainer: Trainer) -> Iterator[Chunk]:
     replicas = parallel_state.get_data_parallel_group()
     for param in _share({p: p.numel() for p in places if p in unique}, replicas):
         yield from places[param].blocks("weight", param.detach().view(-1))
-        if not isinstance(optimizer, AdamBase) and param.dtype != torch.float32:
-            yield from places[param].blocks("master", optimizer._current_master(param).view(-1))
-    if isinstance(optimizer, AdamBase):
-        everything = optimizer._pieces() or optimizer._blank_pieces(None)  # there is none before step 1
-        pieces = [piece for piece in everything if piece.param in unique]
-        sizes = {index: len(piece.state["exp_avg"]) for index, piece in enumerate(pieces)}
-        for piece in (pieces[index] for index in _share(sizes, optimizer._replicas())):
-            place = places[piece.param]
-            for role, flat in piece.state.items():
-                yield from place.blocks(role, flat, piece.offset)
-            if piece.offset == 0 and not any(place.corner):
-                yield Chunk.of_tensor(f"step/{place.name}", piece.step)
-    elif replicas.rank() == 0:
+    if not (everything := optimizer.state_shards()):  # there is none before step 1
+        everything = optimizer.state_shards_to_load(dict.fromkeys(places))
+    shards = [shard for shard in everything if shard.param in unique]
+    sizes = {index: sum(map(len, shard.tensors.values())) for index, shard in enumerate(shards)}
+    for shard in (shards[index] for index in _share(sizes, optimizer.state_replicas)):
+        place = places[shard.param]
+        for role, flat in shard.tensors.items():
+            yield from place.blocks(role, flat, shard.offset)
+        if shard.step is not None and shard.offset == 0 and not any(place.corner):
+            yield Chunk.of_tensor(f"step/{place.name}", shard.step)
+    if isinstance(optimizer, MixedPrecisionOptimizer) and replicas.rank() == 0:
         yield _foreign_block(optimizer.state_dict())
     yield from randomness.blocks(trainer.device)
 
@@ -77,20 +75,17 @@ def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
     metadata, places, optimizer = read_metadata(folder), find_places(trainer.model), trainer.optimizer
     roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
     blocks = [block for p, place in places.items() for block in place.blocks("weight", p.detach().view(-1))]
-    if isinstance(optimizer, AdamBase):
-        form = next((key for key in MASTER_KEYS if key in roles), None)
-        pieces = optimizer._blank_pieces(form)
-        if form and any(form not in piece.state for piece in pieces):
-            warn("the checkpoint's master weights are dropped, because this run keeps none.")
-        for piece in pieces:
-            place = places[piece.param]
-            blocks.append(Chunk.of_tensor(f"step/{place.name}", piece.step))
-            for role in piece.state.keys() & roles:
-                blocks += place.blocks(role, piece.state[role], piece.offset)
-    else:
-        _restore_foreign(trainer, folder, metadata)
-        for param, place in places.items() if "master" in roles else ():  # format 1 has them in the above
-            blocks += place.blocks("master", optimizer._current_master(param).view(-1))
+    if isinstance(optimizer, MixedPrecisionOptimizer):
+        _restore_foreign(trainer, folder, metadata)  # in format 1 this has the masters too
+    shards = optimizer.state_shards_to_load(dict.fromkeys(places, form := master_form(roles)))
+    if form and any(form not in shard.tensors for shard in shards):
+        warn("the checkpoint's master weights are dropped, because this run keeps none.")
+    for shard in shards:
+        place = places[shard.param]
+        if shard.step is not None:
+            blocks.append(Chunk.of_tensor(f"step/{place.name}", shard.step))
+        for role in shard.tensors.keys() & roles:
+            blocks += place.blocks(role, shard.tensors[role], shard.offset)
     read_chunks(folder, metadata, blocks)
     if trainer.scaler is not None:
         restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale

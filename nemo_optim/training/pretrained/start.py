@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.training.checkpoints.places import find_places
 from nemo_optim.training.loop import Trainer
 from nemo_optim.training.pretrained.names import from_transformers, transformers_name
@@ -15,12 +14,9 @@ def start_from(trainer: Trainer, name: str) -> None:
     """Fill this rank's weights, and their masters too, so that a 16-bit run loses no bit of them."""
     weights, places, optimizer = read_weights(name), find_places(trainer.model), trainer.optimizer
     masters: dict[Tensor, list[tuple[int, Tensor]]] = {param: [] for param in places}
-    if isinstance(optimizer, AdamBase):
-        for piece in optimizer._blank_pieces("master"):
-            if "master" in piece.state:
-                masters[piece.param].append((piece.offset, piece.state["master"]))
-    else:
-        masters |= {param: [(0, optimizer._current_master(param).view(-1))] for param in places}
+    for shard in optimizer.state_shards_to_load(dict.fromkeys(places, "master")):
+        if "master" in shard.tensors:
+            masters[shard.param].append((shard.offset, shard.tensors["master"]))
     heads = trainer.config.model.num_attention_heads
     for param, place in places.items():
         part = place.part_of(from_transformers(place.name, weights[transformers_name(place.name)], heads))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim import DistributedFusedAdam, MegatronFusedAdam
-from nemo_optim.optimizers.shard import HostShard
+from nemo_optim.optimizers.sharded.bucket_state import HostBucketState
 from nemo_optim.parallel import collectives
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded
 from tests.support.tape import capture
@@ -216,15 +216,15 @@ def test_init_params_allocates_all_state_and_offloads_its_share(device, fraction
     params = CPU._replace(device=device).params(960, dtype=torch.bfloat16)
     job = Job(params, offload_fraction=fraction)
     job.optimizer.init_params()
-    shards = list(job.optimizer._sharded.shards)
+    shards = list(job.optimizer._sharded.buckets.values())
     assert sum(tensor.nbytes for shard in shards for tensor in shard.tensors().values()) == 960 * 10
-    on_host = [shard for shard in shards if isinstance(shard, HostShard)]
+    on_host = [shard for shard in shards if isinstance(shard, HostBucketState)]
     assert len(on_host) == 10 * fraction
     assert all(
         t.is_cpu and t.is_pinned() == (device == "cuda") for s in on_host for t in s.tensors().values()
     )
     job.run(range(2))
-    assert job.optimizer._sharded.shards == shards
+    assert list(job.optimizer._sharded.buckets.values()) == shards
 
 
 def test_init_params_bucket_keeps_its_parameters_apart():
@@ -269,7 +269,7 @@ def test_a_newer_optimizer_gets_the_gradients():
         new.step()
         assert float(new.last_step.grad_norm) == 2
         old.zero_grad()
-    reference = weakref.ref(old._reducer)
+    reference = weakref.ref(old.grads.reducer)
     del old
     params[0].sum().backward()
     assert reference() is None

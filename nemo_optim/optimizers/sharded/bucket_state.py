@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import Batch, Verdict
 from nemo_optim.kernels.pages import with_huge_pages
-from nemo_optim.optimizers.adam_base import Piece
+from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.gatherer import FlatWeights
@@ -18,8 +18,8 @@ BLANKS = {"master": math.nan}
 """What state starts as, where that is not zero. A master that is NaN gives way to its weight."""
 
 
-class Shard:
-    """Flat tensors in the layout of the bucket's slice. Their addresses never change."""
+class BucketState:
+    """Holds flat tensors in the layout of the bucket's slice. Their addresses never change."""
 
     def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
@@ -31,20 +31,20 @@ class Shard:
         dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
         dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
-        self._pieces = {name: self._cut(flat) for name, flat in self._state.items()}
-        self._foreign: dict[str, Tensor] = {}
+        self._views = {name: self._cut(flat) for name, flat in self._state.items()}
+        self._other_form: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
-        """The state as it would be saved."""
+        """Return the state as it would be saved."""
         own = {
-            name: flat for name, flat in self._state.items() if not (self._foreign and name in MASTER_KEYS)
+            name: flat for name, flat in self._state.items() if not (self._other_form and name in MASTER_KEYS)
         }
-        return own | self._foreign
+        return own | self._other_form
 
-    def pieces(self) -> list[Piece]:
+    def shards(self) -> list[StateShard]:
         tensors = self.tensors().items()
         return [
-            Piece(
+            StateShard(
                 fragment.param,
                 fragment.offset,
                 step,
@@ -61,18 +61,18 @@ class Shard:
         self.steps.zero_()
         for name, flat in self._state.items():
             flat.fill_(BLANKS.get(name, 0))
-        self._foreign = {}
+        self._other_form = {}
         if self.master_key and master_form not in (None, self.master_key):
-            self._foreign[master_form] = self._blank(master_form, MASTER_KEYS[master_form])
+            self._other_form[master_form] = self._blank(master_form, MASTER_KEYS[master_form])
         return self.tensors()
 
     def adopt_masters(self, weights: FlatWeights) -> None:
-        for flat in self._foreign.values():
+        for flat in self._other_form.values():
             assert self.master_key is not None
-            for fragment, master in zip(self.bucket.own, self._pieces[self.master_key], strict=True):
+            for fragment, master in zip(self.bucket.own, self._views[self.master_key], strict=True):
                 weight = fragment.of_param(weights[fragment.param])
                 master.copy_(convert_master(weight, fragment.of_buffer(flat), self.master_key))
-        self._foreign = {}
+        self._other_form = {}
 
     def add_rows(
         self, batch: Batch, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]
@@ -86,9 +86,9 @@ class Shard:
     ) -> None:
         batch.weights.append(weight)
         batch.grads.append(grad)
-        batch.exp_avgs.append(self._pieces["exp_avg"][row])
-        batch.exp_avg_sqs.append(self._pieces["exp_avg_sq"][row])
-        batch.masters.append(self._pieces[self.master_key][row] if self.master_key else weight)
+        batch.exp_avgs.append(self._views["exp_avg"][row])
+        batch.exp_avg_sqs.append(self._views["exp_avg_sq"][row])
+        batch.masters.append(self._views[self.master_key][row] if self.master_key else weight)
         batch.steps.append(self.own_steps[row])
         batch.groups.append(groups[self.bucket.own[row].param])
         batch.offsets.append(self.bucket.own[row].offset)
@@ -103,10 +103,10 @@ class Shard:
         return with_huge_pages(torch.empty(size, dtype=dtype, device=self._device))
 
 
-class HostShard(Shard):
-    """State in host memory. Each step brings over the gradients and the weights, and sends the weights back.
+class HostBucketState(BucketState):
+    """Keeps the state in host memory. Each step fetches the gradients and weights, and returns the weights.
 
-    The weights make the trip because they are the truth: half of a bf16 master, and perhaps edited.
+    The weights are copied too, since they hold half of a bf16 master, and the user may have edited them.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class HostShard(Shard):
         self._host_grads = self._cut(self._empty(bucket.width, grads.dtype).zero_())
         self._host_weights = self._cut(self._empty(bucket.width, bucket.dtype).zero_())
 
-    def fetch(self, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]) -> "Visit":
+    def fetch(self, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]) -> "OffloadTransfer":
         """Start the copies to the host."""
         batch, homes = Batch.empty(), []
         for row, fragment in enumerate(self.bucket.own):
@@ -127,7 +127,7 @@ class HostShard(Shard):
                 self._add_row(batch, row, weight, self._host_grads[row].copy_(self.grads[row], True), groups)
         on_gpu = self._device.type == "cuda"
         event = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-        return Visit(self._kernels, batch, homes, event)
+        return OffloadTransfer(self._kernels, batch, homes, event)
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         if self._device.type == "cuda":
@@ -135,8 +135,8 @@ class HostShard(Shard):
         return with_huge_pages(torch.empty(size, dtype=dtype, device="cpu"))
 
 
-class Visit:
-    """A slice on its way to the host."""
+class OffloadTransfer:
+    """Steps one slice on the host, once its copies have arrived."""
 
     def __init__(self, kernels: Kernels, batch: Batch, homes: list[Tensor], event: Any) -> None:
         self._kernels, self._batch, self._homes, self._event = kernels, batch, homes, event

@@ -1,7 +1,7 @@
 """Sharded state to and from state dicts.
 
-The whole state is format 1 as `state_format.py` describes it. One rank's shard has the same keys, but each
-tensor is flat and holds only that rank's fragments, end to end, and a top-level `shard` says which they are.
+The whole state is format 1, as `optimizers/state_dicts.py` describes it. One rank's shard has the same keys,
+but each tensor is flat and holds only that rank's fragments, end to end. A top-level `shard` says which.
 """
 
 from collections import defaultdict
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master
-from nemo_optim.optimizers.masters import MASTER_KEYS
-from nemo_optim.optimizers.sharded_state import ShardedState
-from nemo_optim.optimizers.state_format import SavedAdam, check_shape, check_version, pair_up, read_adam
+from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
+from nemo_optim.optimizers.sharded.state import ShardedState
+from nemo_optim.optimizers.state_dicts import SavedAdam, check_shape, check_version, pair_up, read_adam
 from nemo_optim.parallel.buckets import BucketLayout, Fragment
 from nemo_optim.parallel.collectives import gather_flat
 from nemo_optim.parallel.model import group_rank, group_size
@@ -23,9 +23,9 @@ Entries = dict[Tensor, dict[str, Any]]
 
 
 def save_whole(state: ShardedState, keep: bool) -> Entries:
-    """Collective. The entries are on the CPU, and there are none for a parameter that was never stepped."""
+    """Gather each parameter's entry to the CPU. Collective. One that was never stepped has none."""
     entries: Entries = defaultdict(dict)
-    for shard in state.shards:
+    for shard in state.buckets.values():
         bucket = shard.bucket
         counts = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(bucket.sharding.size, -1)
         for name, flat in shard.tensors().items():
@@ -44,10 +44,10 @@ def save_whole(state: ShardedState, keep: bool) -> Entries:
 
 
 def save_shard(state: ShardedState) -> Entries:
-    """Every parameter has an entry on every rank, even an empty one, so that all load the same kinds."""
+    """Give every parameter an entry on every rank, even an empty one, so that all load the same kinds."""
     pieces: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
     counts: dict[Tensor, Tensor] = {}
-    for shard in state.shards:
+    for shard in state.buckets.values():
         steps = dict(zip(shard.bucket.params, shard.steps.cpu(), strict=True))
         counts.update((fragment.param, steps[fragment.param]) for fragment in shard.bucket.own)
         for name, flat in shard.tensors().items():
@@ -63,6 +63,7 @@ def save_shard(state: ShardedState) -> Entries:
 
 
 def describe_shard(layout: BucketLayout) -> dict[str, Any]:
+    _check_regular(layout)
     index = {param: number for number, param in enumerate(layout.params)}
     return _position(layout) | {
         "shapes": [list(param.shape) for param in layout.params],
@@ -81,9 +82,12 @@ def read_and_place(
     sizes, trial = None, layout.copy()
     if "shard" in state_dict:
         check_version(state_dict, shard=True)
+        _check_regular(layout)
         list(pair_up(groups, state_dict["param_groups"]))
         sizes = _place_as_saved(trial, state_dict["shard"], name)
     saved = read_adam(state_dict, groups, name, sizes)
+    if waiting := saved.state.keys() - set(layout.params):
+        raise ValueError(f"{name(waiting.pop())} has no storage yet. Load the model's weights first")
     trial.place([p for p in reversed(layout.params) if p in saved.state or p.requires_grad])
     for params in trial.history:
         layout.place(params)
@@ -109,14 +113,14 @@ def _place_as_saved(
     return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
 
 
-def load(state: ShardedState, entries: Entries, whole: bool) -> None:
-    """Takes checked entries, of the whole state or of this rank's shard, and replaces all state."""
-    forms = {}
-    for form in ("remainder", "master"):  # if both occur, the one that can hold either
-        forms.update({param.dtype: form for param, entry in entries.items() if form in entry})
+def load(state: ShardedState, saved: SavedAdam, whole: bool) -> None:
+    """Replace all state with checked entries, of the whole state or of this rank's shard."""
+    entries = saved.state
+    state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})
+    state.extras, state.other = saved.extras, saved.other
     read: dict[Tensor, int] = defaultdict(int)
-    for shard in state.shards:
-        tensors = shard.reset(forms.get(shard.bucket.dtype))
+    for shard in state.buckets.values():
+        tensors = shard.tensors()
         for fragment, step in zip(shard.bucket.own, shard.own_steps, strict=True):
             if (entry := entries.get(fragment.param)) is None:
                 continue
@@ -135,6 +139,14 @@ def _piece(entry: dict[str, Any], name: str, source: Fragment, fragment: Fragmen
         weight = fragment.of_param(fragment.param.detach().reshape(-1))
         return read_master(weight, source.of_param(entry["remainder"].reshape(-1)).to(weight.device))
     return None
+
+
+def _check_regular(layout: BucketLayout) -> None:
+    if layout.retired or len(layout.params) != len(layout.listed()):
+        raise ValueError(
+            "A shard cannot describe an optimizer whose parameters have been removed or have no storage yet. "
+            "Use the whole state, from state_dict()"
+        )
 
 
 def _position(layout: BucketLayout) -> dict[str, int]:

@@ -4,7 +4,7 @@ Format 1 is torch's layout with a top-level `format_version`. A parameter's entr
 `exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -16,7 +16,10 @@ from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 
 FORMAT_VERSION = 1
-_NOT_SETTINGS = {"params", "param_names", "step", "max_norm"}
+TENSOR_KEYS = ("exp_avg", "exp_avg_sq", *MASTER_KEYS)
+_KNOWN_KEYS = {"step", "param", *TENSOR_KEYS}
+"""Of a parameter's entry. `param` is the master of apex's distributed Adam."""
+_NOT_SETTINGS = {"params", "step", "max_norm"}
 _TORCH_SWITCHES = {"amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"}
 
 
@@ -25,10 +28,20 @@ class SavedAdam(NamedTuple):
     """What to set in each parameter group."""
     state: dict[Tensor, dict[str, Any]]
     """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
+    extras: dict[Tensor, dict[str, Any]]
+    """Copies of whatever else someone has put in a parameter's entry."""
+    other: dict[Any, Any]
+    """Copies of what `optimizer.state` held under keys that are not parameters."""
 
     @property
     def has_masters(self) -> bool:
         return any(stored_master(entry) is not None for entry in self.state.values())
+
+
+def index_state(state: Mapping[Any, Any], params: list[Tensor]) -> dict[Any, Any]:
+    """Replace each parameter among the keys by its index, as torch does when it saves."""
+    indexed = {index: dict(state[param]) for index, param in enumerate(params) if state.get(param)}
+    return indexed | {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
@@ -44,7 +57,7 @@ def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
 def pair_up(
     groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]
 ) -> Iterator[tuple[Tensor, Any, dict[str, Any]]]:
-    """Each parameter with its key in the saved state and its saved group."""
+    """Yield each parameter with its key in the saved state and its saved group."""
     sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved_groups))
     if sizes != saved_sizes:
         raise ValueError(
@@ -98,23 +111,33 @@ def read_adam(
             "This is apex's deprecated format 1. Load it with apex and save it again as format 2"
         )
     check_version(state_dict, shard_sizes is not None)
-    entries, state = state_dict["state"], {}
+    entries, state, extras = dict(state_dict["state"]), {}, {}
+    shared_step = entries.pop("step", None) if "format" in state_dict else entries.get("step")
     for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):
-        if not (entry := entries.get(key)):
+        whole_entry = entries.pop(key, None) or {}
+        if extra := {k: v for k, v in whole_entry.items() if k not in _KNOWN_KEYS}:
+            extras[param] = {k: _copy_to(v, param.device) for k, v in extra.items()}
+        # torch's set_state_dict gives an empty dict for each key that a flattened checkpoint lacks.
+        entry = {k: v for k, v in whole_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
+        if not entry:
             continue
         # torch counts for each parameter, apex's FusedAdam for each group, and its distributed Adam once.
-        step = entry.get("step", entries.get("step", saved_group.get("step")))
-        tensors = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
+        step = entry.get("step", saved_group.get("step") if shared_step is None else shared_step)
+        tensors: dict[str, Any] = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
         if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise ValueError(
-                f"The saved state of {name(param)} has the keys {sorted(entry)}. "
+                f"The saved state of {name(param)} has the keys {sorted(whole_entry)}. "
                 "It is not from an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
             )
         tensors |= _read_master(entry, param, name)
         for role, tensor in tensors.items():
             check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
         state[param] = {"step": float(step), **tensors}
-    return SavedAdam(read_settings(groups, state_dict["param_groups"]), state)
+    return SavedAdam(read_settings(groups, state_dict["param_groups"]), state, extras, deepcopy(entries))
+
+
+def _copy_to(value: Any, device: torch.device) -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else deepcopy(value)
 
 
 def _read_master(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> dict[str, Tensor]:

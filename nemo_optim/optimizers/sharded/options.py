@@ -31,10 +31,11 @@ def read_moment_dtype(value: DType) -> torch.dtype:
     return dtype
 
 
-def check_flags(**flags: object) -> None:
+def read_flags(**flags: object) -> dict[str, bool]:
     for name, value in flags.items():
         if isinstance(value, str):
             raise ValueError(f"{name} must be True or False, not the string {value!r}")
+    return {name: bool(value) for name, value in flags.items()}
 
 
 def read_offload(offload_fraction: float, capturable: bool) -> float:

@@ -1,0 +1,88 @@
+"""Puts a parameter's name on errors, and raises warnings once and without waiting for the device."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nemo_optim.kernels.checks import TensorError
+from nemo_optim.kernels.interface import is_capturing
+
+
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def name_of(optimizer: Optimizer, param: Tensor) -> str:
+    for number, group in enumerate(optimizer.param_groups):
+        for index, candidate in enumerate(group["params"]):
+            if candidate is param:
+                if len(group.get("param_names", ())) == len(group["params"]):
+                    return f"parameter {group['param_names'][index]!r}"
+                return f"parameter {index} of group {number}, of shape {tuple(param.shape)}"
+    return f"a tensor of shape {tuple(param.shape)}"
+
+
+@contextmanager
+def naming_errors(optimizer: Optimizer) -> Iterator[None]:
+    """Turn the refusal of a weight, a gradient or some state into an error that names the parameter."""
+    try:
+        yield
+    except TensorError as error:
+        owners = (
+            p for p in params_of(optimizer) if any(t is error.tensor for t in _tensors_of(optimizer, p))
+        )
+        name = name_of(optimizer, next(owners, error.tensor))
+        raise ValueError(f"{type(optimizer).__name__} cannot take {name}: {error}") from None
+
+
+def _tensors_of(optimizer: Optimizer, param: Tensor) -> list[object]:
+    state = optimizer.state.get(param)
+    values = state.values() if isinstance(state, Mapping) else ()
+    return [param, param.grad, getattr(param, "main_grad", None), *values]
+
+
+class WarnOnce:
+    """Warns with each message at most once. Python's own filter would silence every other optimizer too."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=3)
+
+
+class DeferredWarning:
+    """Warns once, when a condition on the device has held some number of times in a row.
+
+    The count is copied to the host without blocking, so on a GPU the warning can come a few steps late.
+    It never comes from a replayed CUDA graph, where no Python runs, or from XLA, where any read stalls.
+    """
+
+    def __init__(self) -> None:
+        self._raised = False
+        self._streak: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return DeferredWarning, ()
+
+    def watch(self, condition: Tensor, patience: int, message: str) -> None:
+        device = condition.device
+        if self._raised or device.type in ("xla", "meta") or is_capturing(device):
+            return
+        if self._streak is None or self._streak.device != device:
+            self._streak = torch.zeros((), dtype=torch.int32, device=device)
+            self._mirror = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+            self._seen = self._mirror.numpy()
+        # A full streak is never reset, as the host may not have seen it yet.
+        lasting = condition | (self._streak >= patience)
+        self._mirror.copy_(self._streak.add_(1).mul_(lasting), non_blocking=True)
+        if self._seen >= patience:
+            self._raised = True
+            warnings.warn(message, RuntimeWarning, stacklevel=3)

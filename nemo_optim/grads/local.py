@@ -1,0 +1,58 @@
+"""Whole gradients, in `.grad` or `main_grad`, which the fused kernels measure."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nemo_optim.grads.base import GradList, Grads
+from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.survey import Surveyed
+from nemo_optim.parallel.gradients import gradients_of
+from nemo_optim.parallel.model import ModelParallelism, NormScope
+
+
+class LocalGrads(Grads):
+    def __init__(
+        self, optimizer: Optimizer, max_norm: float | None, kernels: Kernels, parallelism: ModelParallelism
+    ) -> None:
+        super().__init__(optimizer, max_norm)
+        self.kernels, self.parallelism = kernels, parallelism
+
+    def collect(self) -> GradList:
+        found = GradList(Surveyed(), Surveyed(), [])
+        for index, group in enumerate(self.optimizer.param_groups):
+            grads = gradients_of(group["params"])
+            params = [p for p, grad in zip(group["params"], grads, strict=True) if grad is not None]
+            found.params.extend(params)
+            found.tensors.extend([grad for grad in grads if grad is not None])
+            found.groups.extend([index] * len(params))
+        return found
+
+    def unscale(self, inv_scale: Tensor) -> Tensor:
+        found_inf = super().unscale(inv_scale)
+        if any(grad.dtype == torch.float16 for grad in self.collect().tensors):
+            self.warn_once(
+                "unscale_() on fp16 gradients loses the small values that scaling protects. Leave the "
+                "call out: step() unscales in fp32, and max_norm clips."
+            )
+        return found_inf
+
+    def clear(self) -> None:
+        """Zero each `main_grad` in place, as it belongs to a shared buffer."""
+        params = (param for group in self.optimizer.param_groups for param in group["params"])
+        if main := [grad for param in params if (grad := getattr(param, "main_grad", None)) is not None]:
+            torch._foreach_zero_(main)
+
+    def _measure(self, found: GradList, inv_scale: Tensor, found_inf: Tensor | None, local: bool) -> Tensor:
+        scope = self._scope(found.params, local)
+        total = self.kernels.measure(found.tensors, scope.counted, inv_scale)
+        if found_inf is not None:
+            total = total.masked_fill(found_inf > 0, math.inf)
+        scope.all_reduce(total)
+        # Backends sum in different widths. They agree on overflow because the total must fit fp32.
+        return total.float().sqrt()
+
+    def _scope(self, params: list[Tensor], local: bool) -> NormScope:
+        return NormScope([True] * len(params), []) if local else self.parallelism.replicated_scope(params)

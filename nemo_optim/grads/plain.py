@@ -1,0 +1,47 @@
+"""The gradients of another library's optimizer, which are unscaled and clipped in place before its step."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nemo_optim.grads.base import NO_SCALE, GradList, Grads, multiply
+
+
+class PlainGrads(Grads):
+    def collect(self) -> GradList:
+        found = GradList([], [], [])
+        for index, group in enumerate(self.optimizer.param_groups):
+            for param in group["params"]:
+                if (grad := param.grad) is None:
+                    continue
+                if grad.is_sparse:
+                    param.grad = grad.coalesce()
+                    grad = param.grad.values()
+                found.params.append(param)
+                found.tensors.append(grad)
+                found.groups.append(index)
+        return found
+
+    @torch.no_grad()
+    def prepare(self) -> bool:
+        found = self.collect()
+        norm, verdict = self.decide(found, NO_SCALE)
+        self.record_step(norm, verdict.skipped, NO_SCALE)
+        if verdict.skipped:
+            return False
+        if self._inv_loss_scale is not None or self._limit < math.inf:
+            multiply(found.tensors, verdict.factor)
+        return True
+
+    def _measure(self, found: GradList, inv_scale: Tensor, found_inf: Tensor | None, local: bool) -> Tensor:
+        norm = total_norm(found.tensors).to(self.device, torch.float32) * inv_scale
+        return norm if found_inf is None else norm.masked_fill(found_inf > 0, math.inf)
+
+
+@torch.no_grad()
+def total_norm(grads: Iterable[Tensor]) -> Tensor:
+    """Return the L2 norm of some tensors. That of a 16-bit one is taken in fp32, where it has room."""
+    wide = [g if g.itemsize >= 4 else torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]
+    return torch.nn.utils.get_total_norm(wide)

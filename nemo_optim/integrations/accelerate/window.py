@@ -1,0 +1,94 @@
+"""Completes the gradients of an accumulation window across ranks: for the step, or earlier for the loop."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from nemo_optim.diagnostics import params_of
+from nemo_optim.integrations.accelerate.groups import ProcessGroups
+from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
+from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
+from nemo_optim.parallel.model import group_rank, group_size
+from nemo_optim.scaling import amp
+from nemo_optim.torch_internals import version_of
+
+
+class Window:
+    def __init__(self, groups: ProcessGroups, bucket_cap_mb: float) -> None:
+        self._groups, self._optimizer, self._bucket_cap_mb = groups, groups.optimizer, bucket_cap_mb
+        self._reduced: list[tuple[Tensor | None, int]] | None = None
+        """The gradients and their versions, if they were reduced ahead of the step."""
+        self.norm_shown: Tensor | None = None
+        """The norm that the loop has been given, until the window is stepped or dropped."""
+
+    def complete(self) -> None:
+        """Sum the sequence-parallel gradients, then average all that no one else averages."""
+        groups, grads, params = self._groups, self._optimizer.grads, params_of(self._optimizer)
+        if grads.parallelism.group() is not groups.model:
+            raise RuntimeError("megatron-core's groups have changed. Set them up before AcceleratedOptimizer")
+        owed = [] if grads.sharded or group_size(groups.data) == 1 else params
+        if (owed := [param for param in owed if param not in groups.under_ddp]) and self._still_reduced():
+            owed = []
+        self._reduced = None
+        if group_size(groups.tensor) > 1:
+            sum_sequence_parallel_grads(params, groups.tensor)
+        if owed:
+            reduce_data_parallel_grads(owed, groups.data, bucket_cap_mb=self._bucket_cap_mb)
+
+    def norm(self, scaler: GradScaler | None) -> Tensor:
+        """Return the norm that the coming step will find. It changes no gradient's scale."""
+        with self._completed_early():
+            self.norm_shown = self._optimizer.grads.norm(amp.read_scale(self._optimizer, scaler))
+        return self.norm_shown.clone()
+
+    def unscale(
+        self, scaler: GradScaler | None, clamped: Collection[Tensor] = (), bound: float = 0.0
+    ) -> None:
+        with self._completed_early():
+            if not amp.is_unscaled(self._optimizer, scaler):
+                amp.unscale(self._optimizer, scaler)
+            if clamped:
+                self._optimizer.grads.clamp(bound, clamped)
+
+    def drop(self, scaler: GradScaler | None) -> None:
+        """Forget the window. If the loop saw an overflow and left out the step, the scale still backs off."""
+        if (
+            norm := self.norm(scaler) if amp.is_unscaled(self._optimizer, scaler) else self.norm_shown
+        ) is not None:
+            amp.report_found_inf(self._optimizer, scaler, ~norm.isfinite())
+            amp.mark_stepped(self._optimizer, scaler)
+        self.norm_shown = self._reduced = None
+
+    @contextmanager
+    def _completed_early(self) -> Iterator[None]:
+        """Complete the gradients for this block. More backward passes may follow before the step."""
+        self.complete()
+        try:
+            yield
+        finally:
+            if group_rank(self._groups.tensor):  # one rank keeps the sum, so summing again changes nothing
+                for grad in gradients_of(filter(is_sequence_parallel, params_of(self._optimizer))):
+                    if grad is not None:
+                        grad.detach().zero_()
+            self._reduced = self._versions()
+
+    def _versions(self) -> list[tuple[Tensor | None, int]]:
+        return [(g, 0 if g is None else version_of(g)) for g in gradients_of(params_of(self._optimizer))]
+
+    def _still_reduced(self) -> bool:
+        """Ask all ranks, as one alone may have changed a gradient since the early reduction."""
+        if self._reduced is None:
+            return False
+        now, before = ([(id(g), number) for g, number in seen] for seen in (self._versions(), self._reduced))
+        changed = torch.tensor(int(now != before), device=self._optimizer.grads.device)
+        dist.all_reduce(changed, group=self._groups.data)
+        if changed and self._groups.spreads_experts:
+            raise RuntimeError(
+                "The gradients changed after they were reduced for the accelerator's clip or unscale, and "
+                "an expert's cannot be reduced twice. Use prepare_clip_grad_norm, which waits for the step"
+            )
+        return not changed

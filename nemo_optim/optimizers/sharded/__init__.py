@@ -1,0 +1,1 @@
+"""The parts of `DistributedFusedAdam`: this rank's state, its state dicts and its options."""

@@ -1,0 +1,97 @@
+"""Turns a `DistributedFusedAdam`'s state into chunks, and an outline that stands in for it in a checkpoint.
+
+A chunk's key is `<optimizer>/<parameter>/<role>`, with both numbered as in the host trainer's state
+dicts. All but `step` are flat, in row-major order.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
+from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.optimizers import state_dicts
+from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.base import StateShard
+from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.parallel.model import group_rank
+
+Outline = dict[str, Any]
+SHARDED = "sharded"
+"""The key that marks an outline. It has no `state`, so no optimizer takes it for a state dict."""
+
+
+def outline(optimizer: AdamBase, number: int) -> Outline:
+    shapes = [list(param.shape) for param in params_of(optimizer)]
+    return {"param_groups": optimizer.save_groups(), SHARDED: {"optimizer": number, "shapes": shapes}}
+
+
+def own_chunks(optimizer: AdamBase, number: int) -> list[Chunk]:
+    """Return what this rank saves, on the CPU. Of ranks that hold the same slices, the first saves them."""
+    shards = [] if group_rank(optimizer.state_replicas) else optimizer.state_shards()
+    return [
+        chunk._replace(data=chunk.data.cpu())
+        for shard, chunk in _chunks(optimizer, number, shards)
+        if shard.offset == 0 or chunk.data is not shard.step
+    ]
+
+
+def load(optimizer: Optimizer, saved: Outline, folder: Path) -> None:
+    """Load sharded state. Each rank of a sharded optimizer reads only its own slices."""
+    if not (isinstance(optimizer, AdamBase) and optimizer.grads.sharded):
+        optimizer.load_state_dict(read_whole(saved, folder))
+        return
+    number, metadata = saved[SHARDED]["optimizer"], read_metadata(folder)
+    keys, forms = metadata.state_dict_metadata, {}
+    for param, index, _ in state_dicts.pair_up(optimizer.param_groups, saved["param_groups"]):
+        state_dicts.check_shape(param, "weight", saved[SHARDED]["shapes"][index], partial(name_of, optimizer))
+        if f"{number}/{index}/step" in keys:
+            forms[param] = next((form for form in MASTER_KEYS if f"{number}/{index}/{form}" in keys), None)
+    settings = state_dicts.read_settings(optimizer.param_groups, saved["param_groups"])
+    shards = optimizer.state_shards_to_load(forms)
+    if any(forms[shard.param] not in (None, *shard.tensors) for shard in shards):
+        optimizer.grads.warn_once(
+            "The checkpoint's master weights are dropped, as this optimizer keeps none."
+        )
+    chunks = [chunk for _, chunk in _chunks(optimizer, number, shards)]
+    # A checkpoint may have no masters, which then start from the weights.
+    read_chunks(
+        folder, metadata, [c for c in chunks if c.key in keys or not c.key.endswith(tuple(MASTER_KEYS))]
+    )
+    optimizer.load_groups(settings)
+
+
+def read_whole(saved: Outline, folder: Path) -> dict[str, Any]:
+    """Return the state dict that the optimizer itself would have given."""
+    metadata = read_metadata(folder)
+    state: dict[int, dict[str, Any]] = {}
+    chunks = []
+    entry: Any
+    for key, entry in metadata.state_dict_metadata.items():
+        number, index, role = key.split("/")
+        if int(number) == saved[SHARDED]["optimizer"]:
+            data = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+            chunks.append(Chunk.of_tensor(key, data))
+            shape = () if role == "step" else saved[SHARDED]["shapes"][int(index)]
+            state.setdefault(int(index), {})[role] = data.view(shape)
+    read_chunks(folder, metadata, chunks)
+    return {
+        "state": {index: state[index] for index in sorted(state) if state[index]["step"] > 0},
+        "param_groups": saved["param_groups"],
+        "format_version": state_dicts.FORMAT_VERSION,
+    }
+
+
+def _chunks(
+    optimizer: Optimizer, number: int, shards: list[StateShard]
+) -> Iterator[tuple[StateShard, Chunk]]:
+    indices = {param: index for index, param in enumerate(params_of(optimizer))}
+    for shard in shards:
+        prefix = f"{number}/{indices[shard.param]}"
+        yield shard, Chunk.of_tensor(f"{prefix}/step", shard.step)  # type: ignore[arg-type]
+        for role, flat in shard.tensors.items():
+            yield shard, Chunk(f"{prefix}/{role}", [shard.param.numel()], [shard.offset], flat)

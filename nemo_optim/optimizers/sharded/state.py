@@ -1,0 +1,121 @@
+"""Allocates and steps this rank's state for all buckets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.interface import Batch, Verdict
+from nemo_optim.optimizers.base import StateShard, stepping
+from nemo_optim.optimizers.masters import MasterPolicy
+from nemo_optim.optimizers.sharded.bucket_state import BLANKS, BucketState, HostBucketState
+from nemo_optim.parallel.buckets import Bucket
+from nemo_optim.parallel.gatherer import FlatWeights
+from nemo_optim.parallel.reducer import GradientReducer
+
+
+class ShardedState:
+    def __init__(
+        self,
+        reducer: GradientReducer,
+        kernels: Kernels,
+        moments: torch.dtype,
+        masters: MasterPolicy,
+        offload: float,
+    ) -> None:
+        self.layout, self.masters = reducer.layout, masters
+        self._reducer, self._kernels, self._moments, self._offload = reducer, kernels, moments, offload
+        self.buckets: dict[Bucket, BucketState] = {}
+        self.started: set[Tensor] = set()
+        """The parameters that have been through a step or a load, and so appear in `optimizer.state`."""
+        self.extras: dict[Tensor, dict[str, Any]] = {}
+        """What users have added to a parameter's entry."""
+        self.other: dict[Any, Any] = {}
+        """What users have put in `optimizer.state` under other keys."""
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._reducer.contributed)
+
+    def allocate(self) -> None:
+        """Give every bucket its state. Each goes to the host if that brings the share closer to the goal."""
+        total = sum(bucket.width for bucket in self.buckets)
+        on_host = sum(b.width for b, state in self.buckets.items() if isinstance(state, HostBucketState))
+        for bucket in self.layout.buckets[len(self.buckets) :]:
+            parts = bucket, self._reducer.slices[bucket], self._moments, self.masters.key(bucket.dtype)
+            total += bucket.width
+            if on_host + bucket.width / 2 <= self._offload * total:
+                self.buckets[bucket] = HostBucketState(*parts, self._kernels.backend)
+                on_host += bucket.width
+            else:
+                self.buckets[bucket] = BucketState(*parts)
+
+    def shards(self) -> list[StateShard]:
+        return [
+            shard for state in self.buckets.values() for shard in state.shards() if shard.param in self.layout
+        ]
+
+    def shards_of(self, param: Tensor) -> list[StateShard]:
+        states = [self.buckets[bucket] for bucket, _ in self.layout.places.get(param, ())]
+        return [shard for state in states for shard in state.shards() if shard.param is param]
+
+    def keys_of(self, param: Tensor) -> list[str]:
+        """Return the keys of a parameter's state, which is allocated if need be."""
+        if param not in self.started:
+            with stepping():
+                self.layout.place_trainable()
+                self.allocate()
+        places = self.layout.places.get(param)
+        return ["step", *self.buckets[places[0][0]].tensors()] if places else []
+
+    def forget(self, param: Tensor) -> None:
+        """Reset one parameter's state."""
+        self.extras.pop(param, None)
+        if param in self.started:
+            self.started.remove(param)
+            for shard in self.shards_of(param):
+                for name, tensor in {"step": shard.step, **shard.tensors}.items():
+                    tensor.fill_(BLANKS.get(name, 0))  # type: ignore[union-attr]
+
+    def reset_for_load(self, master_forms: Mapping[Tensor, str | None]) -> None:
+        """Blank all state, with room for the saved masters of these parameters in their saved form."""
+        self.allocate()
+        forms = {}
+        for form in ("remainder", "master"):  # if both occur, the one that can hold either
+            forms.update({param.dtype: form for param, saved in master_forms.items() if saved == form})
+        for bucket, state in self.buckets.items():
+            state.reset(forms.get(bucket.dtype))
+        self.started = {param for param in master_forms if param in self.layout}
+        self.extras, self.other = {}, {}
+
+    def flat_weights(self) -> FlatWeights:
+        """Return the weights, with every loaded master brought into line with them."""
+        weights = FlatWeights([param for params in self.layout.history for param in params])
+        for param in self.layout.retired:  # They are no longer ours to overwrite in a gather.
+            weights[param] = weights[param].clone()
+        for state in self.buckets.values():
+            state.adopt_masters(weights)
+        return weights
+
+    def update(
+        self, weights: FlatWeights, groups: dict[Tensor, int], hypers: Tensor, verdict: Verdict
+    ) -> None:
+        """Step the buckets on the device while the host steps the offloaded ones."""
+        used = self._reducer.find_used()
+        self.started.update(param for param in self.layout.params if param in self.layout)
+        batch, transfers = Batch.empty(), []
+        if any(isinstance(state, HostBucketState) for state in self.buckets.values()):
+            # Read now, because a read would later wait for all the copies.
+            on_host = hypers.cpu(), verdict.to(torch.device("cpu"))
+            if on_host[1].skipped:
+                return
+        for state in self.buckets.values():
+            if isinstance(state, HostBucketState):
+                transfers.append(state.fetch(weights, used, groups))
+            else:
+                state.add_rows(batch, weights, used, groups)
+        self._kernels.update(batch, hypers, verdict)
+        for transfer in transfers:
+            transfer.update_and_return(*on_host)

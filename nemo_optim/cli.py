@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as after `| head`
-        from nemo_optim.training.console import discard_output
+        from nemo_optim.training.launch.console import discard_output
 
         discard_output()
         return 128 + signal.SIGPIPE
@@ -84,7 +84,7 @@ def _prepare(arguments: list[str]) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from nemo_optim.training.reports.summary import report
+    from nemo_optim.training.reporting.summary import report
 
     print(report(args.runs, args.output), flush=True)
     return 0
@@ -99,7 +99,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from nemo_optim.training.export import export
+    from nemo_optim.training.checkpoints.export import export
 
     print(export(args.run, args.out))
     return 0

@@ -17,13 +17,13 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from nemo_optim.training.checkpoints.store import Store, find_damage, read_manifest
-from nemo_optim.training.config import Config
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data import load_corpus
-from nemo_optim.training.groups import process_group
+from nemo_optim.training.launch.log_filters import import_quietly
+from nemo_optim.training.launch.process_groups import process_group
+from nemo_optim.training.launch.world import World
 from nemo_optim.training.main import CONF
-from nemo_optim.training.quiet import import_quietly
 from nemo_optim.training.run import open_trainer
-from nemo_optim.training.world import World
 from scripts.measuring import describe, peak_resident, reset_peak, resident, return_freed_memory
 
 CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
 from pathlib import Path
 
-from nemo_optim.training.config import Config, DataConfig
+from nemo_optim.training.config.schema import Config, DataConfig
 from nemo_optim.training.data import prepare
 from nemo_optim.training.data.reading import built_in_text
 from scripts.measuring import describe, peak_resident

@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from nemo_optim.training.checkpoints.saver import Saver
 from nemo_optim.training.checkpoints.store import Store, read_manifest
-from nemo_optim.training.console import table, tolerating_closed_output
-from nemo_optim.training.groups import barrier
-from nemo_optim.training.loop import StuckError, Trainer
-from nemo_optim.training.metrics import note_resume
-from nemo_optim.training.reports.reporter import Reporter
-from nemo_optim.training.stopping import StopRequest, handling_stop_signals
+from nemo_optim.training.launch.console import table, tolerating_closed_output
+from nemo_optim.training.launch.process_groups import barrier
+from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
+from nemo_optim.training.reporting.metrics import note_resume
+from nemo_optim.training.reporting.reporter import Reporter
+from nemo_optim.training.trainer import StuckError, Trainer
 
 
 def train(trainer: Trainer, folder: Path, request: StopRequest) -> int:

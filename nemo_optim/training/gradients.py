@@ -12,10 +12,10 @@ from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
 from nemo_optim.parallel.gradients import attach_main_grad, gradients_of, is_sequence_parallel
 from nemo_optim.parallel.overlap import OverlappedAverage
-from nemo_optim.training.config import Config
-from nemo_optim.training.console import warn
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.memory import whole_gradients_fit
+from nemo_optim.training.launch.console import warn
+from nemo_optim.training.models.memory import whole_gradients_fit
 
 
 class GradientSync:

@@ -21,18 +21,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
-from nemo_optim.training.config import Config, check, settle_clip
-from nemo_optim.training.console import discard_output, fail
-from nemo_optim.training.environment import cuda_variables
+from nemo_optim.training.checkpoints.run_folder import check_folder, default_folder, digest, is_requeued
+from nemo_optim.training.config.hydra_glue import read_yaml, use_for_hydra
+from nemo_optim.training.config.layout import settle_layout
+from nemo_optim.training.config.pretrained import settle_pretrained
+from nemo_optim.training.config.schema import Config, check, settle_clip
+from nemo_optim.training.config.user_config import take_own_file
 from nemo_optim.training.errors import ConfigError, TrainingError
-from nemo_optim.training.layout import settle_layout
+from nemo_optim.training.launch.console import discard_output, fail
+from nemo_optim.training.launch.environment import cuda_variables
+from nemo_optim.training.launch.signals import end_with_parent
+from nemo_optim.training.launch.world import World, first_to_say, is_first_rank, read_world
 from nemo_optim.training.mistakes import explain, typed
-from nemo_optim.training.own_file import take_own_file
-from nemo_optim.training.pretrained.source import settle_pretrained
-from nemo_optim.training.run_folder import check_folder, default_folder, digest, is_requeued
-from nemo_optim.training.stopping import end_with_parent
-from nemo_optim.training.world import World, first_to_say, is_first_rank, read_world
-from nemo_optim.training.yaml_files import read_yaml, use_for_hydra
 
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
 CONF = Path(__file__).resolve().parents[1] / "conf"
@@ -134,9 +134,9 @@ def _train(config: Config, chosen: set[str]) -> None:
 
 def _start(config: Config, world: World | None, devices: int) -> int:
     """Train in this process or in new ones. Returns the signal that stopped the run early, or 0."""
-    from nemo_optim.training.device import require_gpus
-    from nemo_optim.training.launch import launch
-    from nemo_optim.training.rank import run_rank
+    from nemo_optim.training.launch.device import require_gpus
+    from nemo_optim.training.launch.spawn import launch
+    from nemo_optim.training.launch.worker import run_rank
     from nemo_optim.training.run import run
 
     if world is not None and world.size > 1:

@@ -8,7 +8,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from nemo_optim.training.config import Config
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError, suggest
 
 

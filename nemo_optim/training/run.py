@@ -12,27 +12,27 @@ import torch.distributed as dist
 
 from nemo_optim.kernels.triton_setup import use_local_cache
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.training.banner import DTYPE_NAMES, describe, describe_resume, say_finished
-from nemo_optim.training.checkpoints.changes import saved_precision
+from nemo_optim.training.checkpoints.compatibility import saved_precision
 from nemo_optim.training.checkpoints.resume import find_checkpoint, from_first_rank
+from nemo_optim.training.checkpoints.run_folder import RunFolder
 from nemo_optim.training.checkpoints.store import Store
-from nemo_optim.training.config import Config, ScalerConfig, max_seconds
-from nemo_optim.training.console import table, warn
+from nemo_optim.training.config.pretrained import find_architecture
+from nemo_optim.training.config.schema import Config, ScalerConfig, max_seconds
 from nemo_optim.training.data import Corpus
-from nemo_optim.training.device import pick_device
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.groups import barrier, model_parallel, pick_dtype, process_group
+from nemo_optim.training.launch.console import table, warn
+from nemo_optim.training.launch.device import pick_device
+from nemo_optim.training.launch.log_filters import import_quietly, plain_warnings
+from nemo_optim.training.launch.process_groups import barrier, model_parallel, pick_dtype, process_group
+from nemo_optim.training.launch.signals import StopRequest
+from nemo_optim.training.launch.stall import note_progress, warning_of_stalls
+from nemo_optim.training.launch.world import World
 from nemo_optim.training.pretrained.kept_tokenizer import keep_tokenizer
-from nemo_optim.training.pretrained.source import find_architecture
-from nemo_optim.training.quiet import import_quietly, plain_warnings
-from nemo_optim.training.reports.wandb_log import check_wandb
-from nemo_optim.training.run_folder import RunFolder
-from nemo_optim.training.stall import note_progress, warning_of_stalls
-from nemo_optim.training.stopping import StopRequest
-from nemo_optim.training.world import World
+from nemo_optim.training.reporting.banner import DTYPE_NAMES, describe, describe_resume, say_finished
+from nemo_optim.training.reporting.wandb_log import check_wandb
 
 if TYPE_CHECKING:
-    from nemo_optim.training.loop import Trainer
+    from nemo_optim.training.trainer import Trainer
 
 
 def run(config: Config, corpus: Corpus, world: World) -> int:
@@ -58,7 +58,7 @@ def run_in_group(
     """Nothing in the run folder changes until every part has accepted its settings and its saved state."""
     from nemo_optim.training.checkpoints.state import restore
     from nemo_optim.training.drive import train
-    from nemo_optim.training.pretrained.start import start_from
+    from nemo_optim.training.models.pretrained import start_from
 
     first = dist.get_rank() == 0
     path = from_first_rank(folder.path.absolute())
@@ -92,8 +92,8 @@ def open_trainer(
     config: Config, corpus: Corpus, device: torch.device, precision: str | None = None
 ) -> Iterator["Trainer"]:
     """This rank's trainer inside megatron-core's groups. The default process group must exist."""
-    from nemo_optim.training.loop import Trainer
-    from nemo_optim.training.model import build_model
+    from nemo_optim.training.models.gpt import build_model
+    from nemo_optim.training.trainer import Trainer
 
     dtype = pick_dtype(precision or config.trainer.precision, device)
     scaler = _build_scaler(config.scaler, dtype, device)

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from nemo_optim.training.stopping import end_with_parent
+from nemo_optim.training.launch.signals import end_with_parent
 from scripts.gpu_check.context import Context
 
 DUMP_STACKS = signal.SIGUSR2

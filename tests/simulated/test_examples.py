@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_optim.training.quiet import import_quietly
+from nemo_optim.training.launch.log_filters import import_quietly
 from tests.integrations import lightning_support
 from tests.integrations.test_transformers_trainer import FINE_TUNE, LOOP, logged, run_example
 from tests.support.simulated_cuda import current, simulated_cuda

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from nemo_optim.training.quiet import import_quietly
+from nemo_optim.training.launch.log_filters import import_quietly
 from tests.simulated.trainer_jobs import run_main
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import FUSED, SHARDED, metrics, newest, tensors

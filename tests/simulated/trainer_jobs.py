@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nemo_optim.training import main
-from nemo_optim.training.quiet import import_quietly
-from nemo_optim.training.world import World
+from nemo_optim.training.launch.log_filters import import_quietly
+from nemo_optim.training.launch.world import World
 from tests.support.simulated_cuda import current
 
 
@@ -47,7 +47,7 @@ def run_main(arguments, store_file):
 
 
 def _watch(stack, observed):
-    from nemo_optim.training.loop import Trainer
+    from nemo_optim.training.trainer import Trainer
 
     cuda, real_step = current(), Trainer.step
     in_step, in_optimizer = stack.enter_context(ExitStack()), stack.enter_context(ExitStack())

@@ -4,10 +4,10 @@ import json
 import os
 import sys
 
-from nemo_optim.training.console import fail
+from nemo_optim.training.config.layout import check_gpus, settle_layout
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.layout import check_gpus, settle_layout
-from nemo_optim.training.world import is_first_rank, read_world
+from nemo_optim.training.launch.console import fail
+from nemo_optim.training.launch.world import is_first_rank, read_world
 from tests.training.small import small_config
 
 try:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from nemo_optim.training.errors import ConfigError, TrainingError
-from nemo_optim.training.slurm import (
+from nemo_optim.training.launch.slurm import (
     Step,
     announcing,
     candidate_ports,

@@ -42,7 +42,7 @@ def test_tasks_that_see_more_gpus_than_the_job_has_are_warned(cluster):
     ],
 )
 def test_what_slurm_has_granted_is_read(cluster, launcher, grant, cause):
-    code = "from nemo_optim.training.slurm import *; print(gpu_grant()); print(why_no_gpu())"
+    code = "from nemo_optim.training.launch.slurm import *; print(gpu_grant()); print(why_no_gpu())"
     lines = cluster.run(*launcher.split(), sys.executable, "-c", code).stdout.splitlines()
     assert lines[0] == grant
     assert cause in lines[1]

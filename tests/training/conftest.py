@@ -74,11 +74,11 @@ def train(tmp_path, monkeypatch, capsys, machine):
 def open_small_trainer():
     """`with open_small_trainer("key=value", ...) as trainer` gives the objects behind such a run."""
     from nemo_optim.training.data import load_corpus
-    from nemo_optim.training.device import pick_device
-    from nemo_optim.training.groups import process_group
-    from nemo_optim.training.quiet import import_quietly
+    from nemo_optim.training.launch.device import pick_device
+    from nemo_optim.training.launch.log_filters import import_quietly
+    from nemo_optim.training.launch.process_groups import process_group
+    from nemo_optim.training.launch.world import World
     from nemo_optim.training.run import open_trainer
-    from nemo_optim.training.world import World
 
     @contextmanager
     def open_small(*overrides):

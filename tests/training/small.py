@@ -53,7 +53,7 @@ def small_config(*overrides):
     from hydra.core.config_store import ConfigStore
     from omegaconf import OmegaConf
 
-    from nemo_optim.training.config import Config
+    from nemo_optim.training.config.schema import Config
     from nemo_optim.training.main import CONF
 
     ConfigStore.instance().store(name="schema", node=Config)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.training.data import load_corpus
-from nemo_optim.training.quiet import import_quietly
+from nemo_optim.training.launch.log_filters import import_quietly
 from nemo_optim.training.run import open_trainer
 from tests.training.small import Layout, small_config
 

@@ -81,7 +81,7 @@ def test_a_later_stage_hands_its_gradient_back_before_it_reduces(ranks, optim):
 
 
 def decide_with_little_memory_on_one_rank(config):
-    from nemo_optim.training import memory
+    from nemo_optim.training.models import memory
 
     small = 2**10 if dist.get_rank() == 1 else 2**40
     with patch.object(memory, "device_bytes", lambda *_: small), opened(config) as trainer:
@@ -96,7 +96,7 @@ def test_all_ranks_follow_the_one_without_room(ranks, choice, per_step):
 
 def test_the_rule_is_the_documented_one():
     with fake_world(8), on_fake_ranks(2, *SHARDED, "trainer.precision=bf16") as trainer:
-        from nemo_optim.training import memory
+        from nemo_optim.training.models import memory
 
         parameters, tokens = sum(param.numel() for param in trainer.model.parameters()), 4 * 16
         needed = parameters * (2 + 4 + (4 + 12) / 8) + tokens * (17 * 32 * 2 + 256 * (2 + 8))

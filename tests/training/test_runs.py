@@ -152,7 +152,7 @@ def test_trains_on_the_gpu(train, precision):
 
 
 def test_a_stopped_run_says_its_last_step_even_if_that_is_not_logged(train, monkeypatch):
-    from nemo_optim.training.stopping import StopRequest
+    from nemo_optim.training.launch.signals import StopRequest
 
     losses, answers = train().column("loss"), iter([False, False, True])
     monkeypatch.setattr(StopRequest, "out_of_time", property(lambda _: next(answers)))

@@ -9,9 +9,9 @@ from typing import Any
 
 from nemo_optim.checkpoint.dcp import METADATA, read_metadata
 from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, find_damage, read_manifest
-from nemo_optim.training.console import table
+from nemo_optim.training.config.layout import describe_split
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.layout import describe_split
+from nemo_optim.training.launch.console import table
 
 _Row = tuple[str, str]
 

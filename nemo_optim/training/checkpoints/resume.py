@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from nemo_optim.training.checkpoints.changes import compare
+from nemo_optim.training.checkpoints.compatibility import compare
 from nemo_optim.training.checkpoints.store import Store, find_damage, read_manifest
-from nemo_optim.training.config import Config
-from nemo_optim.training.console import warn
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data import Corpus
-from nemo_optim.training.data.raw import RawCorpus, corpus_for
+from nemo_optim.training.data.raw_corpus import RawCorpus, corpus_for
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.console import warn
 
 
 class Found(NamedTuple):

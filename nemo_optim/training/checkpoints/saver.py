@@ -15,7 +15,7 @@ from nemo_optim.kernels.pages import with_huge_pages
 from nemo_optim.training.checkpoints.state import describe, own_blocks
 from nemo_optim.training.checkpoints.store import Store, checksum
 from nemo_optim.training.errors import TrainingError
-from nemo_optim.training.loop import Trainer
+from nemo_optim.training.trainer import Trainer
 
 
 class Saver:

@@ -20,11 +20,11 @@ from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.architecture import Architecture
-from nemo_optim.training.checkpoints import randomness
-from nemo_optim.training.checkpoints.places import find_places
-from nemo_optim.training.console import warn
+from nemo_optim.training.checkpoints import rng
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.loop import Progress, Trainer
+from nemo_optim.training.launch.console import warn
+from nemo_optim.training.models.sharding import find_places
+from nemo_optim.training.trainer import Progress, Trainer
 
 _T = TypeVar("_T")
 
@@ -65,7 +65,7 @@ def own_blocks(trainer: Trainer) -> Iterator[Chunk]:
             yield Chunk.of_tensor(f"step/{place.name}", shard.step)
     if isinstance(optimizer, MixedPrecisionOptimizer) and replicas.rank() == 0:
         yield _foreign_block(optimizer.state_dict())
-    yield from randomness.blocks(trainer.device)
+    yield from rng.blocks(trainer.device)
 
 
 @torch.no_grad()
@@ -91,7 +91,7 @@ def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
         restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale
         _restore_scaler(trainer.scaler, {} if restarted else manifest["scaler"])
     trainer.continue_from(Progress(**manifest["progress"]))
-    randomness.restore(trainer, folder, metadata, manifest)
+    rng.restore(trainer, folder, metadata, manifest)
 
 
 def _check_architecture(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:

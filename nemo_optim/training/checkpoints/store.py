@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_optim.checkpoint.atomic import commit_folder, remove_folder, replace_text, sync
 from nemo_optim.checkpoint.versions import check_format_version
-from nemo_optim.training.console import warn
+from nemo_optim.training.launch.console import warn
 
 FORMAT_VERSION = 2
 MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_optim.training.config import Config
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError
 
 Samples = NDArray[np.int64]

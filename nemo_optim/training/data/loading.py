@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nemo_optim.training.checkpoints.store import Store, read_manifest
-from nemo_optim.training.config import Config
-from nemo_optim.training.console import table, warn
+from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data.cache import Cache, Facts
 from nemo_optim.training.data.corpus import Corpus, UnfitText, hold_out
-from nemo_optim.training.data.indexed import IndexedCorpus, Stream
-from nemo_optim.training.data.pairs import Shard, check_pair
-from nemo_optim.training.data.raw import is_raw, open_raw
+from nemo_optim.training.data.indexed_corpus import IndexedCorpus, Stream
+from nemo_optim.training.data.indexed_dataset import Shard, check_pair
+from nemo_optim.training.data.raw_corpus import is_raw, open_raw
 from nemo_optim.training.data.sources import Pair, Source, find_sources
-from nemo_optim.training.data.tokenising import check_text, tokenise
+from nemo_optim.training.data.tokenization import check_text, tokenise
 from nemo_optim.training.data.tokenizer import Vocabulary, describe_tokenizer
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.world import is_first_rank
+from nemo_optim.training.launch.console import table, warn
+from nemo_optim.training.launch.world import is_first_rank
 
 
 class _Checked(NamedTuple):

@@ -18,7 +18,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
 from nemo_optim.training.data.corpus import Samples, count_windows, spread
-from nemo_optim.training.data.indexed import Stream
+from nemo_optim.training.data.indexed_corpus import Stream
 
 _LONGEST_SEQUENCE = 2**30
 """megatron-core holds a sequence's length in 32 bits."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from nemo_optim.training.data.cache import Cache, key_of
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.quiet import turn_telemetry_off
+from nemo_optim.training.launch.log_filters import turn_telemetry_off
 
 BYTES = "bytes"
 _FILES = ["*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", "tekken.json", "*.jinja"]

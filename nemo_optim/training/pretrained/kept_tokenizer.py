@@ -4,9 +4,9 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from nemo_optim.training.console import warn
 from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.console import warn
 
 
 def keep_tokenizer(name: str, run: Path, resuming: bool) -> None:

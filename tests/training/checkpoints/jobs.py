@@ -11,12 +11,12 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from nemo_optim.training.checkpoints.run_folder import RunFolder
 from nemo_optim.training.checkpoints.store import Store, read_manifest
 from nemo_optim.training.data import load_corpus
-from nemo_optim.training.quiet import import_quietly
+from nemo_optim.training.launch.log_filters import import_quietly
+from nemo_optim.training.launch.signals import StopRequest
 from nemo_optim.training.run import open_trainer, run_in_group
-from nemo_optim.training.run_folder import RunFolder
-from nemo_optim.training.stopping import StopRequest
 from tests.training.small import small_config
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def configure(folder, layout, *overrides):
 def run_job(config, signal_in_step=None):
     """The last rank alone gets the signal, in the middle of a backward pass. Returns it, and the output."""
     import_quietly()
-    from nemo_optim.training.loop import Trainer
+    from nemo_optim.training.trainer import Trainer
 
     real_step = Trainer.step
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from nemo_optim.training.checkpoints.run_folder import RunFolder
 from nemo_optim.training.checkpoints.store import Store
-from nemo_optim.training.run_folder import RunFolder
 from tests.training.checkpoints.jobs import metrics, newest
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from nemo_optim.training.data import cache as caching
-from nemo_optim.training.data import load_corpus, prepare, tokenising
+from nemo_optim.training.data import load_corpus, prepare, tokenization
 from nemo_optim.training.data.cache import Cache
 from nemo_optim.training.data.tokenizer import save_tokenizer
-from tests.training.data.looking import TEXT, refusal, separated, settings, tokens, write
+from tests.training.data.helpers import TEXT, refusal, separated, settings, tokens, write
 
 ROOT = Path(__file__).parents[3]
 
@@ -29,8 +29,10 @@ def python(code, *arguments):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that are read from here on."""
-    seen, read = [], tokenising.read_blocks
-    monkeypatch.setattr(tokenising, "read_blocks", lambda path, *rest: seen.append(path) or read(path, *rest))
+    seen, read = [], tokenization.read_blocks
+    monkeypatch.setattr(
+        tokenization, "read_blocks", lambda path, *rest: seen.append(path) or read(path, *rest)
+    )
     return seen
 
 
@@ -56,7 +58,7 @@ def test_a_file_is_read_again_only_if_it_is_fresh_or_touched(tmp_path, monkeypat
 
 def test_a_file_that_changes_between_the_passes_leaves_no_tokens(tmp_path, monkeypatch, cache):
     path = write(tmp_path / "a.txt", TEXT)
-    monkeypatch.setattr(tokenising, "import_quietly", lambda _: write(path, TEXT * 2))
+    monkeypatch.setattr(tokenization, "import_quietly", lambda _: write(path, TEXT * 2))
     assert "changed while" in refusal(path)
     assert not list(cache.glob("tokens/*/"))
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nemo_optim.training.data import load_corpus, prepare, reading
-from tests.training.data.looking import (
+from tests.training.data.helpers import (
     DOCUMENTS,
     LINES,
     TEXT,

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from nemo_optim.training.checkpoints.resume import find_checkpoint
 from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, checksum
 from nemo_optim.training.data import load_corpus
-from nemo_optim.training.device import pick_device
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.groups import process_group
-from nemo_optim.training.world import World
-from tests.training.data.looking import settings, write
+from nemo_optim.training.launch.device import pick_device
+from nemo_optim.training.launch.process_groups import process_group
+from nemo_optim.training.launch.world import World
+from tests.training.data.helpers import settings, write
 from tests.training.small import small_config
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/format1/run"

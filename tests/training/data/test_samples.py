@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nemo_optim.training.data import load_corpus
-from tests.training.data.looking import refusal, settings, write_pair
+from tests.training.data.helpers import refusal, settings, write_pair
 
 
 def numbered(length, **options):

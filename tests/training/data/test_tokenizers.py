@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GPT2Config, PreTrainedTokenizerFast
 from nemo_optim.training.data import encoding, load_corpus
 from nemo_optim.training.data.reading import built_in_text
 from nemo_optim.training.data.tokenizer import load_backend, save_tokenizer
-from tests.training.data.looking import (
+from tests.training.data.helpers import (
     DOCUMENTS,
     GPT2,
     LINES,

@@ -1,0 +1,1 @@
+"""Starts, connects and stops the ranks of a job. Nothing here knows the config or the model."""

@@ -1,0 +1,141 @@
+"""What a run folder says about its steps. The run may be live, or have been killed in mid-line."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.keys import flatten
+from nemo_optim.training.launch.console import warn
+from nemo_optim.training.reporting.metrics import METRICS, RESUMES
+
+Column = NDArray[np.float64]
+_FIELDS = ("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "val_loss")
+_MOST_DIFFERENCES = 3
+
+
+@dataclass
+class History:
+    """One entry a logged step in each column, with NaN where there is no finite number."""
+
+    name: str
+    step: Column
+    loss: Column
+    grad_norm: Column
+    lr: Column
+    loss_scale: Column
+    skipped: NDArray[np.bool_]
+    tokens_per_second: Column
+    val_loss: Column
+    validated: NDArray[np.bool_]
+    limits: list[tuple[float, float]]
+    """For each attempt, its last step and its clip limit: 0 for none, and NaN if that is not known."""
+    config: Any
+    """The latest attempt's settings, or None."""
+
+    @property
+    def resumes(self) -> list[float]:
+        return [step for step, _ in self.limits[:-1]]
+
+    def limit_at(self, steps: Column) -> Column:
+        return np.array([limit for _, limit in self.limits])[np.searchsorted(self.resumes, steps)]
+
+
+def find_runs(paths: Iterable[Path]) -> dict[Path, str]:
+    """Each run's folder, and a name that no other has. A folder of runs, such as a sweep, gives all."""
+    folders: list[Path] = []
+    for path in (path.expanduser() for path in paths):
+        if path.name == METRICS and path.is_file():
+            folders.append(path.parent)
+        elif not path.is_dir():
+            problem = "is a file" if path.exists() else "does not exist"
+            raise ConfigError(f"{path} {problem}. Give a run folder, such as one under runs/.")
+        elif (path / METRICS).is_file():
+            folders.append(path)
+        elif inner := sorted(path.glob(f"*/{METRICS}"), key=lambda file: _in_job_order(file.parent.name)):
+            folders += [file.parent for file in inner]
+        else:
+            raise ConfigError(f"{path} has no {METRICS}, and holds no runs. Give a run folder.")
+    unique = {folder.resolve(): folder for folder in folders}
+    depth = dict.fromkeys(unique, 1)
+    while True:
+        names = {whole: str(Path(*whole.parts[-depth[whole] :])) for whole in unique}
+        counts = Counter(names.values())
+        if len(counts) == len(names):
+            return {unique[whole]: name for whole, name in names.items()}
+        depth = {whole: depth[whole] + (counts[name] > 1) for whole, name in names.items()}
+
+
+def _in_job_order(name: str) -> tuple[int, str]:
+    job = name.partition("_")[0]
+    return int(job) if job.isdecimal() else -1, name
+
+
+def read_history(folder: Path, name: str) -> History:
+    rows = _read_rows(folder / METRICS)
+    columns: dict[str, Any] = {}
+    for field in _FIELDS:
+        values = [value if isinstance(value := row.get(field), int | float) else np.nan for row in rows]
+        columns[field] = np.nan_to_num(np.array(values, float), nan=np.nan, posinf=np.nan, neginf=np.nan)
+    columns["skipped"] = columns["skipped"] > 0
+    resumes = _read_rows(folder / RESUMES) if (folder / RESUMES).exists() else []
+    limits = [(row["step"], _limit(row.get("config"))) for row in resumes]
+    limits.append((np.inf, _limit(config := _latest_config(folder))))
+    validated = np.array(["val_loss" in row for row in rows], bool)
+    return History(name, **columns, validated=validated, limits=limits, config=config)
+
+
+def add_differences(runs: list[History]) -> None:
+    """A sweep's folders are named by digests, so add to each name the few settings that set its run apart."""
+    settings = [flatten(run.config) if isinstance(run.config, dict) else {} for run in runs]
+    shared = [key for key in settings[0] if all(key in other for other in settings)]
+    keys = [key for key in shared if any(other[key] != settings[0][key] for other in settings)]
+    keys = [key for key in keys if not key.startswith("exp_manager.") and key != "trainer.gradient_clip_val"]
+    if 0 < len(keys) <= _MOST_DIFFERENCES:
+        for run, own in zip(runs, settings, strict=True):
+            run.name += f" ({', '.join(f'{key}={own[key]}' for key in keys)})"
+
+
+def _read_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    rows, broken = {}, []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+            rows[int(row["step"])] = row
+        except (ValueError, TypeError, KeyError, OverflowError):
+            if line.strip() and number < len(lines):  # a last line with no end is still being written
+                broken.append(number)
+    if broken and not rows:
+        raise ConfigError(f"{path} is not the trainer's: none of its lines is a JSON object with a step.")
+    if broken:
+        more = f" and {len(broken) - 1:,} more" if len(broken) > 1 else ""
+        warn(f"left out line {broken[0]}{more} of {path}, which cannot be read.")
+    return [rows[step] for step in sorted(rows)]
+
+
+def _latest_config(folder: Path) -> Any:
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        return yaml.load((folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    for manifest in sorted(folder.glob("checkpoints/step_*[0-9]/checkpoint.json"), reverse=True):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads(manifest.read_bytes())["config"]
+    return None
+
+
+def _limit(config: Any) -> float:
+    try:
+        return float(config["optim"]["max_norm"] or 0)
+    except (KeyError, TypeError, ValueError):
+        return np.nan

@@ -1,0 +1,78 @@
+"""A run in a few lines, and the picture that goes with them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from nemo_optim.training.launch.console import table
+from nemo_optim.training.reporting.history import History, add_differences, find_runs, read_history
+from nemo_optim.training.reporting.metrics import PICTURE
+from nemo_optim.training.reporting.plot import check_output, draw
+
+
+def report(paths: list[Path], output: Path | None) -> str:
+    """Draw runs into one picture, and return their summaries."""
+    runs = find_runs(paths)
+    if output is None:
+        output = next(iter(runs)) if len(runs) == 1 else Path()
+    output = check_output(output / PICTURE if output.is_dir() else output)
+    histories = [read_history(folder, name) for folder, name in runs.items()]
+    add_differences(histories)
+    draw(histories, output)
+    tables = [table([("run", run.name), ("steps", _steps(run)), *summarise(run)]) for run in histories]
+    return ("\n" if len(runs) == 1 else "\n\n").join([*tables, table([("picture", str(output))])])
+
+
+def summarise(run: History) -> list[tuple[str, str]]:
+    parts = {
+        "loss": _loss(run),
+        "validation": _validation(run),
+        "gradients": _norm(run),
+        "speed": _speed(run),
+    }
+    return [(label, text) for label, words in parts.items() if (text := ", ".join(words))]
+
+
+def _steps(run: History) -> str:
+    if not len(run.step):
+        return "none logged yet"
+    resumes = {0: "", 1: ", resumed once"}.get(len(run.resumes), f", resumed {len(run.resumes)} times")
+    return f"{run.step[-1]:,.0f} ({run.skipped.sum():,} skipped){resumes}"
+
+
+def _loss(run: History) -> Iterator[str]:
+    steps, losses = run.step[run.step > 0], run.loss[run.step > 0]
+    if len(steps):
+        yield _at(losses[-1], steps[-1])
+    if len(steps) > 1:
+        yield f"from {_at(losses[0], steps[0])}"
+
+
+def _validation(run: History) -> Iterator[str]:
+    steps, losses = run.step[run.validated], run.val_loss[run.validated]
+    if len(steps):
+        yield _at(losses[-1], steps[-1])
+    if np.isfinite(losses).any() and losses[best := np.nanargmin(losses)] != losses[-1]:
+        yield f"best {_at(losses[best], steps[best])}"
+
+
+def _norm(run: History) -> Iterator[str]:
+    known = np.isfinite(run.grad_norm)
+    steps, norms = run.step[known], run.grad_norm[known]
+    if len(steps):
+        yield f"median norm {np.median(norms):.3g}"
+        yield f"highest {norms.max():.3g} at step {steps[norms.argmax()]:,.0f}"
+    limits = run.limit_at(steps)
+    if (limits > 0).any():
+        yield f"clipped in {((limits > 0) & (norms > limits)).sum():,} of {len(steps):,} logged steps"
+
+
+def _speed(run: History) -> Iterator[str]:
+    if np.isfinite(run.tokens_per_second).any():
+        yield f"median {np.nanmedian(run.tokens_per_second):,.0f} tokens/s"
+
+
+def _at(loss: float, step: float) -> str:
+    text = "not finite" if np.isnan(loss) else f"{loss:.4f}" if loss < 1e4 else f"{loss:.3g}"
+    return f"{text} at step {step:,.0f}"

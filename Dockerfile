@@ -20,7 +20,7 @@ RUN python -m pip list --format=freeze > base.txt \
     && python -m pip install --no-cache-dir -c pins.txt . \
     && rm -rf base.txt build *.egg-info \
     && nemo-optim doctor --device cpu \
-    && python -P -c 'import nemo.core.optim, megatron.core.models.gpt, nemo_optim.training.drive'
+    && python -P -c 'import nemo.core.optim, megatron.core.models.gpt, nemo_optim.training.trainer'
 
 # Run folders go under the working directory, so mount a volume here.
 WORKDIR /workspace

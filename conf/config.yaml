@@ -1,4 +1,4 @@
-# Types, and the defaults of trainer, scaler, exp_manager and checkpoint, are in nemo_optim/training/config.py.
+# nemo_optim/training/config/schema.py has the types, and the defaults that are not given here.
 defaults:
   - schema
   - _self_
@@ -24,7 +24,7 @@ hydra:
     dir: .
   sweep:
     dir: ${sweep_folder:${exp_manager.explicit_log_dir},${exp_manager.resume_if_exists}}
-    # The digest keeps a job from resuming another that had its number in an earlier sweep.
+    # The hash keeps a job from resuming a different job that had the same number in an earlier sweep.
     subdir: ${hydra.job.num}_${digest:${hydra.overrides.task}}
   help:
     template: |

@@ -43,15 +43,15 @@ def _parser() -> argparse.ArgumentParser:
     doctor = add(
         "doctor",
         _doctor,
-        "print versions, device and back end, and check that back end against the reference",
+        "print versions, device and backend, and check that backend against the reference",
     )
     doctor.add_argument("--device", help="such as cpu or cuda:1 (default: the first GPU, or else the CPU)")
     doctor.add_argument("--backend", choices=["auto", "numba", "triton", "torch"], default="auto")
 
-    prepare = add("prepare", None, "tokenise the data ahead of a job")
+    prepare = add("prepare", None, "tokenize the data ahead of a job")
     prepare.add_argument("settings", nargs="*", metavar="key=value", help="the job's own settings")
 
-    report = add("report", _report, "draw runs into one picture, and sum each up")
+    report = add("report", _report, "plot runs together, and summarize each")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of them")
     report.add_argument(
         "-o",
@@ -93,9 +93,9 @@ def _report(args: argparse.Namespace) -> int:
 def _inspect(args: argparse.Namespace) -> int:
     from nemo_optim.training.checkpoints.inspection import inspect
 
-    text, whole = inspect(args.path)
+    text, intact = inspect(args.path)
     print(text, flush=True)
-    return 0 if whole else 1
+    return 0 if intact else 1
 
 
 def _export(args: argparse.Namespace) -> int:

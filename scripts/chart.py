@@ -25,9 +25,9 @@ def main() -> None:
     }
     figure = Figure(figsize=(10, 2.9), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for column, label, colour in ((1, "nemo-optim", OURS), (2, "torch's best recipe", THEIRS)):
+        for column, label, color in ((1, "nemo-optim", OURS), (2, "torch's best recipe", THEIRS)):
             places = [index + 0.38 * (column - 1.5) for index in range(len(rows))]
-            bars = axes.bar(places, [float(row[column]) for row in rows], 0.36, color=colour, label=label)
+            bars = axes.bar(places, [float(row[column]) for row in rows], 0.36, color=color, label=label)
             axes.bar_label(bars, padding=2)
         axes.set(title=title, xticks=range(len(rows)), xticklabels=[row[0] for row in rows], yticks=[])
         axes.margins(y=0.15)

@@ -1,4 +1,4 @@
-"""Checks the plain torch back end on torch_xla's CPU device. Run it with `make xla`.
+"""Checks the plain torch backend on torch_xla's CPU device. Run it with `make xla`.
 
 Every step is compared with torch's Adam in float64, while the learning rate changes, the loss scale moves and
 one step overflows. After the first steps nothing may be compiled, and no operation may leave the device.

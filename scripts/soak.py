@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
-from nemo_optim.training.checkpoints.store import Store
+from nemo_optim.training.checkpoints.store import CheckpointStore
 
 TRAIN = Path(__file__).parents[1] / "train.py"
 SETTINGS = {
@@ -99,7 +99,7 @@ def live_once(arguments: list[str], victim: str, chance: random.Random) -> None:
 
 def outcome(folder: Path) -> tuple[list[dict], dict[str, bytes]]:
     rows = [json.loads(line) | {"tokens_per_second": 0} for line in (folder / "metrics.jsonl").open()]
-    checkpoint = Store(folder).complete()[0]
+    checkpoint = CheckpointStore(folder).complete()[0]
     metadata = read_metadata(checkpoint)
     entries = metadata.state_dict_metadata.items()
     blocks = [
@@ -126,7 +126,7 @@ def main() -> None:
         return [f"{key}={value}" for key, value in merged.items()]
 
     finish(arguments("straight", **{"checkpoint.every_n_steps": 0}))
-    chance, store, found = random.Random(args.seed), Store(args.folder / "killed"), Counter()
+    chance, store, found = random.Random(args.seed), CheckpointStore(args.folder / "killed"), Counter()
     for kill in range(args.kills):
         live_once(arguments("killed"), victim := VICTIMS[kill % len(VICTIMS)], chance)
         left = sorted(os.listdir(store.root))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train under SLURM, one task a rank. From the top of the checkout:
+# Train under SLURM, one task per rank. From the top of the checkout:
 #
 #   sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 \
 #     scripts/train.sbatch model=gpt2_small optim=distributed_fused_adam data.path=book.txt

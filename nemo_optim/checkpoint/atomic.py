@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,15 +24,38 @@ def hidden_sibling(path: Path, kind: str) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary file's name. Once it is written, it takes the place of `path` in one rename."""
-    draft = hidden_sibling(path, "partial")
+def replacing(path: Path, *, concurrent: bool = False) -> Iterator[Path]:
+    """Yield a temporary file's name. Once it is written, it takes the place of `path` in one rename.
+
+    The name is the same each time, so a killed writer's file is overwritten by the next. Pass `concurrent`
+    if other processes may write `path` at the same moment, to give each a name of its own.
+    """
+    draft = hidden_sibling(path, f"partial-{uuid.uuid4().hex}" if concurrent else "partial")
     try:
         yield draft
         sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating_folder(folder: Path, draft: Path | None = None) -> Iterator[Path]:
+    """Yield an empty temporary folder. Once it is filled, it becomes `folder` in one rename.
+
+    By then `folder` must be absent or empty. `draft` names the temporary folder, for a caller that cleans up
+    after killed writers.
+    """
+    draft = draft or hidden_sibling(folder, f"partial-{uuid.uuid4().hex}")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in draft.rglob("*"):
+            sync(path)
+        commit_folder(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Turns the backward passes of a step into gradients that the optimizer can take."""
+"""Accumulates a step's gradients over its micro-batches, and reduces them across ranks."""
 
 from functools import partial
 
@@ -15,11 +15,11 @@ from nemo_optim.parallel.overlap import OverlappedAverage
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.models.memory import whole_gradients_fit
+from nemo_optim.training.models.memory import unsharded_gradients_fit
 
 
 class GradientSync:
-    """Sets up where a step's gradients add up, and when they are reduced.
+    """Sets up gradient accumulation, and hooks the reductions into megatron-core's schedule.
 
     megatron-core's schedule runs all but the last backward pass inside `no_sync_func`. On pipeline stages
     after the first it runs the last one there too, sends its result back, and then calls `grad_sync_func`.
@@ -29,15 +29,13 @@ class GradientSync:
     def __init__(self, config: Config, model: GPTModel, optimizer: Optimizer, micro_batches: int) -> None:
         params = list(model.parameters())
         self._tied = [param for param in params if getattr(param, "shared_embedding", False)]
-        self._partial = list(filter(is_sequence_parallel, params))
+        self._sequence_parallel = list(filter(is_sequence_parallel, params))
         self._sharded = isinstance(optimizer, DistributedFusedAdam)
         self._average: OverlappedAverage | None = None
         self.per_step = True
         """Whether gradients are reduced once per step, and not in every micro-batch."""
-        # A 16-bit sum of many micro-batches drops the later ones. The sharded optimizer sums most itself.
-        for param in [*self._tied, *self._partial] if self._sharded else params:
-            if micro_batches > 1 and param.dtype != torch.float32:
-                attach_main_grad(param, torch.float32)
+        if micro_batches > 1:  # DistributedFusedAdam accumulates all other gradients in its own buckets.
+            _accumulate_in_fp32([*self._tied, *self._sequence_parallel] if self._sharded else params)
         if isinstance(optimizer, DistributedFusedAdam):
             optimizer.init_params()
             self.per_step = _reduces_per_step(config, model, optimizer)
@@ -48,7 +46,7 @@ class GradientSync:
         if config.trainer.reduce_grads == "per_micro_batch":
             warn(
                 f"trainer.reduce_grads=per_micro_batch has no effect: optim={config.optim['name']} needs "
-                "whole gradients, so they are reduced once per step."
+                "unsharded gradients, so they are reduced once per step."
             )
         if parallel_state.get_data_parallel_world_size() > 1:
             self._average = OverlappedAverage([param for param in params if not is_sequence_parallel(param)])
@@ -56,12 +54,12 @@ class GradientSync:
             model.config.grad_sync_func = lambda _: None  # `finish` follows at once
 
     def finish(self) -> None:
-        """Combine the parts that other ranks hold. Call it once per step, after the last backward pass."""
+        """Finish the reductions. Call it once per step, after the last backward pass."""
         if self._average is not None:
             self._average.finish()
-        sum_sequence_parallel_grads(self._partial)
+        sum_sequence_parallel_grads(self._sequence_parallel)
         if not self._sharded:
-            reduce_data_parallel_grads(self._partial)
+            reduce_data_parallel_grads(self._sequence_parallel)
         # Last, because the two stages' averages round differently, and the copies must get equal gradients.
         for grad in gradients_of(self._tied):
             dist.all_reduce(grad, group=parallel_state.get_embedding_group())
@@ -75,5 +73,5 @@ def _reduces_per_step(config: Config, model: GPTModel, optimizer: DistributedFus
             "optim.overlap_grad_sync=false forbids. Change one of them."
         )
     if choice == "auto" and overlaps:
-        return whole_gradients_fit(config, model, optimizer)
+        return unsharded_gradients_fit(config, model, optimizer)
     return choice != "per_micro_batch"

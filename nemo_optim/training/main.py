@@ -1,4 +1,4 @@
-"""The command line: Hydra composes the settings, and a user's mistake becomes a short message.
+"""The trainer's command line: compose the config with Hydra, resolve it, and launch the ranks.
 
 Nothing here loads torch, NeMo or megatron-core until the settings and the data have passed their checks.
 """
@@ -8,12 +8,12 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -21,40 +21,43 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
-from nemo_optim.training.checkpoints.run_folder import check_folder, default_folder, digest, is_requeued
-from nemo_optim.training.config.hydra_glue import read_yaml, use_for_hydra
-from nemo_optim.training.config.layout import settle_layout
-from nemo_optim.training.config.pretrained import settle_pretrained
-from nemo_optim.training.config.schema import Config, check, settle_clip
-from nemo_optim.training.config.user_config import take_own_file
+from nemo_optim.training.checkpoints.run_folder import RunFolder
+from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.config.hydra_glue import CONF, explain_error, set_up_hydra, to_config
+from nemo_optim.training.config.paths import default_folder, digest
+from nemo_optim.training.config.resolve import resolve_config, resolve_job
+from nemo_optim.training.config.schema import Config
+from nemo_optim.training.config.user_config import load_user_config
+from nemo_optim.training.config.validation import max_seconds
 from nemo_optim.training.errors import ConfigError, TrainingError
-from nemo_optim.training.launch.console import discard_output, fail
+from nemo_optim.training.launch.console import discard_output, fail, first_to_print
 from nemo_optim.training.launch.environment import cuda_variables
-from nemo_optim.training.launch.signals import end_with_parent
-from nemo_optim.training.launch.world import World, first_to_say, is_first_rank, read_world
-from nemo_optim.training.mistakes import explain, typed
-
-# In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
-CONF = Path(__file__).resolve().parents[1] / "conf"
+from nemo_optim.training.launch.log_filters import import_quietly, plain_warnings
+from nemo_optim.training.launch.signals import StopRequest, exit_with_parent
+from nemo_optim.training.launch.stall import warning_of_stalls
+from nemo_optim.training.launch.worker import run_rank
+from nemo_optim.training.launch.world import World, is_first_rank, read_world
+from nemo_optim.training.reporting.wandb_log import check_wandb
 
 
 def main() -> None:
     """Run one job, or each job of a sweep. Exits with 1 if any of them failed."""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun
-        end_with_parent(os.getppid())
+        exit_with_parent(os.getppid())
     _for_each_job(sys.argv[1:], _train)
 
 
 def prepare(arguments: list[str]) -> None:
-    """Fill the cache of tokens for the job, or the sweep, that these arguments would start."""
-    _for_each_job(arguments, lambda config, _: print(data.prepare(config), flush=True))
+    """Fill the token cache for the job, or the sweep, that these arguments would start."""
+    _for_each_job(
+        arguments, lambda config, _: print(data.prepare(config, _saved_fingerprint(config)), flush=True)
+    )
 
 
 def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], None]) -> None:
     """Call `action` with each job's checked settings, and the keys that the user has set."""
-    use_for_hydra()
-    ConfigStore.instance().store(name="schema", node=Config)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors to us instead of printing them.
+    set_up_hydra()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.
     failed = False
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
@@ -62,11 +65,10 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
         nonlocal failed
         try:
             overrides = HydraConfig.get().overrides.task
-            chosen = in_file | {override.lstrip("+").partition("=")[0] for override in overrides}
-            config = typed(settings)
-            settle_pretrained(config, chosen, read_yaml(CONF / "model/tiny.yaml")[0])
-            check(config)
-            action(config, chosen)
+            explicit = in_file | {override.lstrip("+").partition("=")[0] for override in overrides}
+            config = to_config(settings)
+            resolve_config(config, explicit)
+            action(config, explicit)
         except (ConfigError, TrainingError) as error:
             failed = True
             fail(str(error))
@@ -75,7 +77,7 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
                 sys.exit(1)
 
     try:
-        arguments, in_file = take_own_file(arguments, CONF)
+        arguments, in_file = load_user_config(arguments)
         with ExitStack() as stack:
             stack.callback(setattr, sys, "argv", sys.argv)
             sys.argv = [sys.argv[0], *arguments]
@@ -86,7 +88,7 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
             job()
     except (ConfigError, HydraException, OmegaConfBaseException) as error:
         failed = True
-        fail(explain(error))
+        fail(explain_error(error))
     except ValueError as error:
         if not str(error).startswith("Config group override"):  # Hydra has no class for this one
             raise
@@ -96,7 +98,7 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
         discard_output()
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
-        with first_to_say("interrupted") as first:
+        with first_to_print("interrupted") as first:
             if first:
                 print("interrupted", file=sys.stderr)
         sys.exit(130)
@@ -104,42 +106,69 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
         sys.exit(1)
 
 
-def _sweep_folder(stack: ExitStack, chosen: str | None, resume: bool) -> str:
-    """Under torchrun, Hydra makes this folder on every rank. Keep only rank 0's."""
+def _sweep_folder(stack: ExitStack, folder: str | None, resume: bool) -> str:
+    """Name a sweep's folder. Hydra creates it on every rank, so all but rank 0 get a temporary one."""
     if not is_first_rank():
         return stack.enter_context(tempfile.TemporaryDirectory())
-    return chosen or default_folder(resume)
+    return folder or default_folder(resume)
 
 
-def _train(config: Config, chosen: set[str]) -> None:
+def _train(config: Config, explicit: set[str]) -> None:
     command, world = HydraConfig.get(), read_world()
-    config.exp_manager.resume_if_exists |= is_requeued()  # false is meant for the job's first start
-    settle_clip(config, trainer_overridden="trainer.gradient_clip_val" in chosen)
-    if is_first_rank():
-        if command.mode == RunMode.MULTIRUN:
-            print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
-            config.exp_manager.explicit_log_dir = command.runtime.output_dir
-        elif not config.exp_manager.explicit_log_dir:
-            config.exp_manager.explicit_log_dir = default_folder(config.exp_manager.resume_if_exists)
-        check_folder(config.exp_manager)
-    micro_overridden = "model.micro_batch_size" in chosen
-    devices = settle_layout(config, world, micro_overridden=micro_overridden)
-    sweep, launches_ranks = command.mode == RunMode.MULTIRUN, world is None and devices > 1
-    with cuda_variables(config, sweep=sweep, launches_ranks=launches_ranks):
-        data.prepare(config)  # before the ranks meet, so that none times out while another tokenises
-        stopped_by = _start(config, world, devices)
+    sweep = command.mode == RunMode.MULTIRUN
+    if sweep and is_first_rank():
+        print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
+    resolve_job(config, explicit, world, command.runtime.output_dir if sweep else None)
+    with cuda_variables(
+        # Libraries open a context on any GPU that they see. A sweep's next job may need the GPUs, though.
+        hide_gpus=config.trainer.accelerator == "cpu" and not sweep,
+        tensor_parallel=config.model.tensor_model_parallel_size > 1,
+        spawns=world is None and config.trainer.devices != 1,
+    ):
+        # Load before the ranks connect, so that none times out while another is tokenizing.
+        corpus = data.load_corpus(config, _saved_fingerprint(config))
+        stopped_by = _launch(config, world, corpus)
     if stopped_by:
         sys.exit(128 + stopped_by)
 
 
-def _start(config: Config, world: World | None, devices: int) -> int:
+def _launch(config: Config, world: World | None, corpus: data.Corpus) -> int:
     """Train in this process or in new ones. Returns the signal that stopped the run early, or 0."""
     from nemo_optim.training.launch.device import require_gpus
-    from nemo_optim.training.launch.spawn import launch
-    from nemo_optim.training.launch.worker import run_rank
-    from nemo_optim.training.run import run
+    from nemo_optim.training.launch.spawn import spawn
 
-    if world is not None and world.size > 1:
-        return run_rank(config, world)  # These ranks check their GPUs together, so that all of them stop.
+    devices, timeout = config.trainer.devices or 1, config.trainer.distributed_timeout_minutes
+    train = partial(_train_rank, config, corpus)
+    if world is not None and world.size > 1:  # These ranks check their GPUs together, so that all stop.
+        return run_rank(train, world, timeout)
     require_gpus(config.trainer.accelerator, devices)
-    return launch(config, devices) if devices > 1 else run(config, data.load_corpus(config), World())
+    return spawn(train, devices, timeout) if devices > 1 else train(World())
+
+
+def _train_rank(config: Config, corpus: data.Corpus, world: World) -> int:
+    """Take a device, lock the run folder, join the process group and train."""
+    from nemo_optim.kernels.triton_setup import use_local_cache
+    from nemo_optim.training.launch.device import pick_device
+    from nemo_optim.training.launch.process_groups import process_group
+
+    accelerator, timeout = config.trainer.accelerator, config.trainer.distributed_timeout_minutes
+    stop, device = StopRequest(max_seconds(config.trainer)), pick_device(world, accelerator)
+    if device.type == "cuda":
+        use_local_cache()  # before importing megatron-core and Transformer Engine, which use Triton too
+    with closing(RunFolder(Path(config.exp_manager.explicit_log_dir or "").expanduser())) as folder:
+        if world.rank == 0:
+            folder.lock_if_present()
+            check_wandb(config.exp_manager)
+        import_quietly()
+        with plain_warnings(), ExitStack() as watchdog, process_group(world, device, accelerator, timeout):
+            from nemo_optim.training.trainer import run
+
+            if device.type == "cuda" and world.size > 1:
+                watchdog.enter_context(warning_of_stalls(timeout))
+            return run(config, corpus, device, folder, stop)
+
+
+def _saved_fingerprint(config: Config) -> dict[str, Any] | None:
+    """Read the data's fingerprint from the run's newest checkpoint, if this rank knows of one."""
+    folder = config.exp_manager.explicit_log_dir
+    return CheckpointStore(Path(folder).expanduser()).peek("data") if folder else None

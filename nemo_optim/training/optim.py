@@ -1,7 +1,9 @@
-"""The optimizer and its schedule, built through NeMo's registry from an `optim:` block."""
+"""Builds the optimizer and scheduler through NeMo's registry, and the loss scaler."""
 
 import inspect
+import re
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,18 +15,22 @@ from nemo_optim import registry
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.training.config.schema import ScalerConfig
 from nemo_optim.training.errors import ConfigError, suggest
+from nemo_optim.training.launch.console import warn
 
-# All of these own the unscale, the clip and the skip, and report them in `last_step`.
+# Each of these unscales, clips and skips by itself, and reports the outcome in `last_step`.
 SteppingOptimizer = MegatronFusedAdam | DistributedFusedAdam | MixedPrecisionOptimizer
 
 _WRAPPER_OPTIONS = ("max_norm", "norm_type", "backend")
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _LOOKAHEAD = 2
 _APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))
 
 
 def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOptimizer:
-    """The optimizer that `block` names. One that is not ours is wrapped for masters, clip and skip."""
+    """Build the optimizer that `block` names. Another library's gets a `MixedPrecisionOptimizer` wrapper."""
     registry.register()
     name = block["name"]
     options = {key: value for key, value in block.items() if key not in ("name", "sched")}
@@ -46,10 +52,10 @@ def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOp
         raise ConfigError(f"optim: {name} refused its settings: {error}") from None
 
 
-def build_schedule(
+def build_scheduler(
     block: dict[str, Any] | None, optimizer: torch.optim.Optimizer, max_steps: int
 ) -> LRScheduler | None:
-    """The scheduler that `optim.sched` names, or `None` for a constant rate."""
+    """Build the scheduler that `optim.sched` names. Returns None for a constant learning rate."""
     if block is None:
         return None
     name = block["name"]
@@ -86,7 +92,7 @@ def _refuse_unknown(block: str, name: str, options: dict[str, Any], cls: Callabl
 
 
 def _constructor_options(cls: Any) -> set[str]:
-    """The keywords that a class accepts, following `**kwargs` up to its bases."""
+    """List the keywords that a class accepts, following `**kwargs` up to its bases."""
     names: set[str] = set()
     for base in cls.__mro__[:-1]:
         arguments = inspect.signature(base.__init__).parameters.values()
@@ -94,3 +100,18 @@ def _constructor_options(cls: Any) -> set[str]:
         if all(arg.kind != arg.VAR_KEYWORD for arg in arguments):
             break
     return names - {"self", "params", "optimizer"}
+
+
+def build_scaler(settings: ScalerConfig, dtype: torch.dtype, device: torch.device) -> GradScaler | None:
+    try:
+        scaler = GradScaler(device.type, **asdict(settings))
+    except ValueError as error:
+        message = str(error)
+        for key in asdict(settings):
+            message = re.sub(rf"\b{key}\b", f"scaler.{key}", message)
+        raise ConfigError(message) from None
+    if dtype == torch.float16:
+        return scaler
+    if settings != ScalerConfig():
+        warn(f"scaler.* has no effect in {DTYPE_NAMES[dtype]}: only trainer.precision=16 scales the loss.")
+    return None

@@ -1,156 +1,227 @@
-"""The training loop: megatron-core's forward-backward schedule, the optimizer's step, and validation."""
+"""The trainer on one rank: build, step, validate, train. Importing this loads NeMo and megatron-core."""
 
 import math
+import signal
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
-from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.training.checkpoints.compatibility import saved_precision
+from nemo_optim.training.checkpoints.resume import find_checkpoint
+from nemo_optim.training.checkpoints.run_folder import RunFolder
+from nemo_optim.training.checkpoints.saver import AsyncSaver
+from nemo_optim.training.checkpoints.state import restore
+from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.config.pretrained import resolve_architecture
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data import Corpus, Samples
-from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.errors import DivergenceError
 from nemo_optim.training.gradients import GradientSync
-from nemo_optim.training.optim import build_optimizer, build_schedule
-from nemo_optim.training.reporting.metrics import Record
-from nemo_optim.training.reporting.overflow import OverflowWatch
+from nemo_optim.training.launch.console import table, tolerating_closed_output
+from nemo_optim.training.launch.process_groups import all_reduce_max, barrier, broadcast
+from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
+from nemo_optim.training.launch.stall import note_progress
+from nemo_optim.training.models.gpt import build_model, forward_step, resolve_dtype
+from nemo_optim.training.models.model_parallel import model_parallel
+from nemo_optim.training.models.pretrained import load_pretrained
+from nemo_optim.training.optim import build_optimizer, build_scaler, build_scheduler
+from nemo_optim.training.reporting import banner
+from nemo_optim.training.reporting.metrics import StepMetrics
+from nemo_optim.training.reporting.overflow import OverflowDiagnosis, explain_divergence
+from nemo_optim.training.reporting.reporter import Reporter
+from nemo_optim.training.train_state import TrainState
 
-# A run stops after this many skipped steps in a row that a lower loss scale cannot cure.
-MAX_FUTILE_SKIPS = 20
 
+def run(config: Config, corpus: Corpus, device: torch.device, folder: RunFolder, stop: StopRequest) -> int:
+    """Start or resume a run, and train it. Returns the signal that stopped it early, or 0.
 
-class StuckError(TrainingError):
-    """The gradients do not become finite. Every rank raises this at the same step."""
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    samples: int = 0
-    """Drawn so far, which is the position in the data."""
-    taken: int = 0
-    """Steps that were not skipped, which is the position in the schedule."""
-    futile: int = 0
-    """The latest skips in a row that did not lower the loss scale."""
+    Nothing in the run folder changes until every part has accepted its settings and its saved state.
+    """
+    is_rank_0, shared_path = dist.get_rank() == 0, broadcast(folder.path.absolute())
+    path = folder.path if is_rank_0 else shared_path
+    resume = find_checkpoint(CheckpointStore(path), config, corpus)
+    if resume and resume.step >= config.trainer.max_steps:
+        if is_rank_0:
+            banner.print_already_finished(resume, path)
+        return 0
+    precision = saved_precision(resume.manifest) if resume else None
+    with Trainer.build(config, resume.corpus if resume else corpus, device, precision) as trainer:
+        if resume:
+            restore(trainer.state, resume.folder, resume.manifest)
+        elif config.model.init_from is not None:
+            load_pretrained(config.model.init_from, trainer.model, trainer.optimizer)
+        rows = banner.describe_run(trainer.state, trainer.gradients.per_step)
+        if is_rank_0:
+            moved = folder.prepare(config, resume is not None, resume.damaged if resume else [])
+            print(
+                table([*rows, ("run folder", str(path)), *banner.describe_resume(resume), *moved]), flush=True
+            )
+        barrier(device)
+        return trainer.train(path, stop)
 
 
 class Trainer:
-    """Trains this rank's part of a model. `steps()` yields a record after each step, on every rank."""
+    """Trains this rank's part of a model. All ranks must call its methods together."""
 
-    def __init__(self, config: Config, corpus: Corpus, model: GPTModel, scaler: GradScaler | None) -> None:
-        self.config, self.corpus, self.model, self.scaler = config, corpus, model, scaler
-        self.optimizer = build_optimizer(config.optim, model)
-        self.schedule = build_schedule(config.optim.get("sched"), self.optimizer, config.trainer.max_steps)
-        self.device: torch.device = next(model.parameters()).device
-        self.progress = Progress()
-        self._share = config.model.global_batch_size // parallel_state.get_data_parallel_world_size()
-        self._micro_batches = self._share // config.model.micro_batch_size
-        self.gradients = GradientSync(config, model, self.optimizer, self._micro_batches)
-        model.config.grad_scale_func = None if scaler is None else scaler.scale
+    def __init__(self, state: TrainState) -> None:
+        self.state, self.progress = state, state.progress
+        self.config, self.model, self.optimizer = state.config, state.model, state.optimizer
+        shape = self.config.model
+        self._local_batch_size = shape.global_batch_size // parallel_state.get_data_parallel_world_size()
+        self._micro_batches = self._local_batch_size // shape.micro_batch_size
+        self.gradients = GradientSync(self.config, self.model, self.optimizer, self._micro_batches)
+        self.model.config.grad_scale_func = None if state.scaler is None else state.scaler.scale
 
-    def continue_from(self, progress: Progress) -> None:
-        """Wind this run's own schedule forward, so that settings changed since the checkpoint hold."""
-        self.progress = progress
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of")  # the optimizer has not stepped yet
-            for _ in range(progress.taken if self.schedule else 0):
-                self.schedule.step()  # type: ignore[union-attr]
+    @classmethod
+    @contextmanager
+    def build(
+        cls, config: Config, corpus: Corpus, device: torch.device, precision: str | None = None
+    ) -> Iterator["Trainer"]:
+        """Build the model, optimizer, scheduler and scaler. The default process group must exist."""
+        dtype = resolve_dtype(precision or config.trainer.precision, device)
+        scaler = build_scaler(config.scaler, dtype, device)
+        with model_parallel(config, device):
+            model = build_model(
+                config.model, resolve_architecture(config.model, corpus.vocab_size), dtype, device
+            )
+            model.register_forward_pre_hook(note_progress)
+            optimizer = build_optimizer(config.optim, model)
+            scheduler = build_scheduler(config.optim.get("sched"), optimizer, config.trainer.max_steps)
+            state = TrainState(config, corpus, model, optimizer, scheduler, scaler, device)
+            yield cls(state)
+            state.wait_for_params()
 
-    def steps(self) -> Iterator[Record]:
-        """Run to `trainer.max_steps`. If that is 0, the one record is of the model as it stands."""
-        trainer, progress, watch = self.config.trainer, self.progress, OverflowWatch(self)
-        for step in range(progress.step + 1, trainer.max_steps + 1) if trainer.max_steps else [0]:
-            record = self.step() if step else self._untrained()
-            if self.corpus.validates and (
-                step % trainer.val_check_interval == 0 or step == trainer.max_steps
-            ):
-                record.val_loss = self.validate()
-            yield record
-            if record.skipped:
-                watch.after_skip(record)
-            if self.is_stuck():
-                raise StuckError(self._why_stuck(record, progress.futile if progress.taken else step))
-
-    def is_stuck(self) -> bool:
-        patience = MAX_FUTILE_SKIPS + (0 if self.scaler is None else self.config.scaler.hysteresis - 1)
-        fruitless = 0 < self.progress.step == self.config.trainer.max_steps and not self.progress.taken
-        return fruitless or self.progress.futile >= patience
-
-    def step(self) -> Record:
-        """One optimizer step on the next global batch. Steps count from 1."""
-        start, shape = time.perf_counter(), self.config.model
-        lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), self._loss_scale()
+    def step(self) -> StepMetrics:
+        """Take one optimizer step on the next global batch. Steps count from 1."""
+        start, state, progress, shape = time.perf_counter(), self.state, self.progress, self.config.model
+        lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), state.loss_scale
         self.model.train()
         self.optimizer.zero_grad()
-        progress = self.progress
-        loss = self._backward(progress.samples)
-        if self.scaler is None:
+        loss = self._forward_backward(progress.samples)
+        if state.scaler is None:
             self.optimizer.step()
         else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+            state.scaler.step(self.optimizer)
+            state.scaler.update()
         loss = self._global_mean(loss)
         outcome = self.optimizer.last_step
         skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
-        if self.schedule is not None and not skipped:
-            self.schedule.step()
+        if state.scheduler is not None and not skipped:
+            state.scheduler.step()
         progress.step, progress.samples = progress.step + 1, progress.samples + shape.global_batch_size
-        progress.taken += not skipped
-        progress.futile = progress.futile + 1 if skipped and self._loss_scale() >= loss_scale else 0
+        progress.optimizer_steps += not skipped
+        counts = skipped and state.loss_scale >= loss_scale
+        progress.consecutive_skips = progress.consecutive_skips + 1 if counts else 0
         speed = shape.global_batch_size * shape.seq_length / (time.perf_counter() - start)
-        return Record(progress.step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed)
-
-    def repeat_backward(self) -> None:
-        """The last batch again, for hooks to see. It leaves no trace: with no dropout, it draws nothing."""
-        self.model.eval()
-        self.optimizer.zero_grad()
-        self._backward(self.progress.samples - self.config.model.global_batch_size)
-        self.optimizer.zero_grad()
+        return StepMetrics(
+            progress.step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed
+        )
 
     @torch.no_grad()
     def validate(self) -> float:
-        """The mean loss over `trainer.limit_val_batches` global batches."""
+        """Compute the mean loss over `trainer.limit_val_batches` global batches."""
         batches, size = self.config.trainer.limit_val_batches, self.config.model.global_batch_size
-        source = partial(self.corpus.val_samples, batches * size)
+        source = partial(self.state.corpus.val_samples, batches * size)
         self.model.eval()
-        losses = [self._pass(source, batch * size, forward_only=True) for batch in range(batches)]
+        losses = [self._run_batch(source, batch * size, forward_only=True) for batch in range(batches)]
         return float(self._global_mean(torch.stack(losses).mean()))
 
-    def finish(self) -> None:
-        """Wait for the collectives that the last step has left running."""
-        if isinstance(self.optimizer, DistributedFusedAdam):
-            self.optimizer.param_sync()
+    def steps(self) -> Iterator[StepMetrics]:
+        """Step to `trainer.max_steps`, validating when due. With 0 steps, only validate."""
+        settings, nan = self.config.trainer, math.nan
+        overflow = OverflowDiagnosis(self.state, self.repeat_backward)
+        for step in range(self.progress.step + 1, settings.max_steps + 1) if settings.max_steps else [0]:
+            metrics = (
+                self.step() if step else StepMetrics(0, nan, nan, nan, self.state.loss_scale, False, nan)
+            )
+            due = step % settings.val_check_interval == 0 or step == settings.max_steps
+            if due and self.state.corpus.validates:
+                metrics.val_loss = self.validate()
+            yield metrics
+            if metrics.skipped:
+                overflow.after_skip(metrics)
+            if self.state.diverged:
+                raise DivergenceError(explain_divergence(self.state))
 
-    def _untrained(self) -> Record:
-        return Record(0, math.nan, math.nan, math.nan, self._loss_scale(), False, math.nan)
+    def train(self, folder: Path, stop: StopRequest) -> int:
+        """Run `steps` with logging and checkpoints. Returns the signal that stopped it early, or 0."""
+        saver, start, diverged = AsyncSaver(CheckpointStore(folder), self.state), time.perf_counter(), None
+        with handling_stop_signals(stop.on_signal):
+            with ExitStack() as stack:
+                reporter = Reporter(folder, self.state) if dist.get_rank() == 0 else None
+                if reporter:
+                    stack.push(lambda error, *_: reporter.close(failed=bool(error or diverged)))
+                stack.callback(saver.join)  # Let a save in progress finish, even after an error.
+                try:
+                    for metrics in self.steps():
+                        if self._log_and_save(metrics, reporter, saver, stop):
+                            break
+                    saver.wait()
+                except DivergenceError as error:
+                    diverged = error
+                seconds = time.perf_counter() - start
+            lines = [table(summary)] if reporter and (summary := reporter.summarize()) else []
+            (stopped_by,) = all_reduce_max([stop.signal], self.state.device)
+            if reporter:
+                lines += [] if diverged else [banner.describe_end(self.state, folder, stopped_by, seconds)]
+                with tolerating_closed_output():
+                    print(*lines, sep="\n", flush=True)
+            barrier(self.state.device)  # A launcher may kill the other ranks once one has exited.
+        if diverged:
+            raise diverged
+        return stopped_by
 
-    def _backward(self, position: int) -> torch.Tensor:
-        source = partial(self.corpus.train_samples, self.config.model.seed)
-        loss = self._pass(source, position, forward_only=False)
+    def repeat_backward(self) -> None:
+        """Run the last batch again for hooks to observe. Dropout is off, so no random state advances."""
+        self.model.eval()
+        self.optimizer.zero_grad()
+        self._forward_backward(self.progress.samples - self.config.model.global_batch_size)
+        self.optimizer.zero_grad()
+
+    def _log_and_save(
+        self, metrics: StepMetrics, reporter: Reporter | None, saver: AsyncSaver, stop: StopRequest
+    ) -> bool:
+        """Log a step, and start a save if one is due. Returns whether all ranks should now stop."""
+        if reporter:
+            reporter.add(metrics)
+            if reporter.output_closed and not stop.signal:
+                stop.signal = signal.SIGPIPE
+        flags: list[int] = [bool(stop.signal) or stop.out_of_time, saver.failed]
+        stopping, failed = all_reduce_max(flags, self.state.device)
+        if failed:
+            saver.wait()  # raises the failure
+        every, last = self.config.checkpoint.every_n_steps, metrics.step == self.config.trainer.max_steps
+        # Saving while steps are being skipped would prune the checkpoints from before the trouble began.
+        periodic = every and metrics.step % every == 0 and not self.progress.consecutive_skips
+        if self.state.diverged or not (periodic or stopping or last):
+            return False
+        if reporter:
+            reporter.sync()  # No checkpoint may be ahead of the metrics on disk.
+        saver.start()
+        return bool(stopping)
+
+    def _forward_backward(self, position: int) -> torch.Tensor:
+        source = partial(self.state.corpus.train_samples, self.config.model.seed)
+        loss = self._run_batch(source, position, forward_only=False)
         self.gradients.finish()
         return loss
 
-    def _pass(
+    def _run_batch(
         self, source: Callable[[Sequence[int]], Samples], position: int, *, forward_only: bool
     ) -> torch.Tensor:
-        """Run this rank's share of the global batch at a position through the model.
-
-        Returns its mean loss on the last pipeline stage, and 0 on the others.
-        """
-        shape = self.config.model
-        first = position + parallel_state.get_data_parallel_rank() * self._share
-        samples = torch.from_numpy(source(range(first, first + self._share))).to(self.device)
+        """Run this rank's part of a global batch. Returns the mean loss, or 0 before the last stage."""
+        shape, size, device = self.config.model, self._local_batch_size, self.state.device
+        first = position + parallel_state.get_data_parallel_rank() * size
+        samples = torch.from_numpy(source(range(first, first + size))).to(device)
         losses = get_forward_backward_func()(
-            forward_step_func=_forward,
+            forward_step_func=forward_step,
             data_iterator=iter(samples.split(shape.micro_batch_size)),
             model=self.model,
             num_microbatches=self._micro_batches,
@@ -158,35 +229,9 @@ class Trainer:
             micro_batch_size=shape.micro_batch_size,
             forward_only=forward_only,
         )
-        return torch.stack(losses).mean() if losses else torch.zeros((), device=self.device)
+        return torch.stack(losses).mean() if losses else torch.zeros((), device=device)
 
     def _global_mean(self, loss: torch.Tensor) -> torch.Tensor:
-        """Average over the last stage's ranks, and give the result to all."""
+        """Average a loss over the last pipeline stage's ranks, and give the result to all ranks."""
         dist.all_reduce(loss)
         return loss / (dist.get_world_size() // self.config.model.pipeline_model_parallel_size)
-
-    def _loss_scale(self) -> float:
-        return 1.0 if self.scaler is None else self.scaler.get_scale()
-
-    def _why_stuck(self, record: Record, skips: int) -> str:
-        head = f"stopped at step {record.step}: the last {skips} steps all had gradients that are not finite"
-        back = "If a resumed run fails the same way, delete its newest checkpoint to go further back."
-        if self.scaler is None:
-            fix = "lower optim.lr, or lengthen optim.sched.warmup_steps"
-            return f"{head}. The model has diverged: {fix}. {back}"
-        return (
-            f"{head}, and the loss scale is {self._loss_scale():g}. If that is high, lower scaler.init_scale "
-            f"or scaler.min_scale. If not, lower optim.lr or start again in trainer.precision=bf16. {back}"
-        )
-
-
-def _forward(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Tensor, Callable[..., Any]]:
-    samples = next(batches)
-    tokens, labels = samples[:, :-1], samples[:, 1:]
-    positions = torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
-    return model(tokens, positions, attention_mask=None, labels=labels), _mean_loss
-
-
-def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    loss = token_losses.mean()
-    return loss, loss.detach().clone()  # The schedule divides the first of these in place.

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import torch
 import yaml
 
-from nemo_optim.training.reporting.metrics import METRICS
+from nemo_optim.training.config.paths import METRICS
 from scripts.gpu_check.context import ROOT, Context, require
 from scripts.gpu_check.plain_loop import PlainGPT, train_plainly
 

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from nemo_optim.training.launch.signals import end_with_parent
+from nemo_optim.training.launch.signals import exit_with_parent
 from scripts.gpu_check.context import Context
 
 DUMP_STACKS = signal.SIGUSR2
@@ -19,7 +19,7 @@ def main() -> int:
     job = json.loads(sys.argv[1])
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS)
-    end_with_parent(job["parent"], clean_up=lambda: os.killpg(os.getpid(), signal.SIGKILL))
+    exit_with_parent(job["parent"], clean_up=lambda: os.killpg(os.getpid(), signal.SIGKILL))
     context = Context(Path(job["scratch"]), job["rehearsal"], job["model"])
     with context.attempt("the stage"), ExitStack() as stack:
         if context.rehearsal:

@@ -30,14 +30,13 @@ time.sleep(600)
 # The trainer's ranks up to their meeting, without the seconds that NeMo's import would take.
 ONE_NODE_WITHOUT_GPUS = """
 import os, torch
-from nemo_optim.training import run
-from nemo_optim.training.main import main
-run.import_quietly = lambda: None
+from nemo_optim.training import main
+main.import_quietly = lambda: None
 if os.environ["SLURM_NODEID"] == "0":
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
 else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-main()
+main.main()
 """
 
 
@@ -55,7 +54,7 @@ def curve(folder):
     return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
 
 
-def test_a_signalled_job_requeues_and_ends_with_the_straight_runs_losses(cluster, checkout):
+def test_a_signaled_job_requeues_and_ends_with_the_straight_runs_losses(cluster, checkout):
     (checkout / "my text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
     settings = small_arguments(
         "optim=distributed_fused_adam",

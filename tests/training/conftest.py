@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tests.support.needs import skip_without
-from tests.training.small import small_arguments, small_config
+from tests.training.small import opened, small_arguments, small_config
 
 
 def pytest_pycollect_makemodule(module_path, parent):
@@ -73,21 +73,18 @@ def train(tmp_path, monkeypatch, capsys, machine):
 @pytest.fixture
 def open_small_trainer():
     """`with open_small_trainer("key=value", ...) as trainer` gives the objects behind such a run."""
-    from nemo_optim.training.data import load_corpus
+
     from nemo_optim.training.launch.device import pick_device
-    from nemo_optim.training.launch.log_filters import import_quietly
     from nemo_optim.training.launch.process_groups import process_group
     from nemo_optim.training.launch.world import World
-    from nemo_optim.training.run import open_trainer
 
     @contextmanager
     def open_small(*overrides):
-        import_quietly()
         config, device = small_config(*overrides), pick_device(World())
         with (
             mock.patch.dict(os.environ),
-            process_group(config, World(), device),
-            open_trainer(config, load_corpus(config), device) as trainer,
+            process_group(World(), device, "auto", 10),
+            opened(config, device) as trainer,
         ):
             yield trainer
 

@@ -1,5 +1,6 @@
 """A very small model's settings, in a form that other processes can import."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 SMALL = {
@@ -49,13 +50,21 @@ def small_arguments(*arguments):
 
 
 def small_config(*overrides):
-    from hydra import compose, initialize_config_dir
-    from hydra.core.config_store import ConfigStore
-    from omegaconf import OmegaConf
+    from nemo_optim.training.config.hydra_glue import compose_config
 
-    from nemo_optim.training.config.schema import Config
-    from nemo_optim.training.main import CONF
+    return compose_config(small_arguments(*overrides))
 
-    ConfigStore.instance().store(name="schema", node=Config)
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return OmegaConf.to_object(compose("config", small_arguments(*overrides)))
+
+@contextmanager
+def opened(config, device="cpu"):
+    """Build a trainer inside an existing process group."""
+    import torch
+
+    from nemo_optim.training.data import load_corpus
+    from nemo_optim.training.launch.log_filters import import_quietly
+
+    import_quietly()
+    from nemo_optim.training.trainer import Trainer
+
+    with Trainer.build(config, load_corpus(config), torch.device(device)) as trainer:
+        yield trainer

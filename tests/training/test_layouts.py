@@ -3,7 +3,6 @@
 import math
 import os
 from collections import defaultdict
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -11,10 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_optim.training.data import load_corpus
-from nemo_optim.training.launch.log_filters import import_quietly
-from nemo_optim.training.run import open_trainer
-from tests.training.small import Layout, small_config
+from tests.training.small import Layout, opened, small_config
 
 FUSED = ("optim=megatron_fused_adam",)
 SHARDED = ("optim=distributed_fused_adam", "optim.bucket_cap_mb=0.01")
@@ -39,13 +35,6 @@ RECIPE = (
 
 def on_ranks(ranks, layout, function, *overrides):
     return ranks.run(layout.size, function, small_config(*RECIPE, *layout.overrides, *overrides))
-
-
-@contextmanager
-def opened(config):
-    import_quietly()
-    with open_trainer(config, load_corpus(config), torch.device("cpu")) as trainer:
-        yield trainer
 
 
 def shards(model):
@@ -135,7 +124,7 @@ def test_fp32_follows_one_process(ranks, layout, optim):
         pytest.param(Layout(tensor=4, sequence=True), "model.num_layers=1", marks=many_ranks),
         (PP_DP, "model.micro_batch_size=6"),
     ],
-    ids=["a middle stage", "one head a rank", "no accumulation"],
+    ids=["a middle stage", "one head per rank", "no accumulation"],
 )
 def test_other_shapes_follow_one_process(ranks, layout, shape, optim):
     results = on_ranks(ranks, layout, train, shape, *optim)
@@ -200,15 +189,15 @@ def test_replicas_stay_equal_with_dropout_and_accumulation(ranks, layout, precis
     assert [key for key in before if "bias" in key and torch.equal(before[key], after[key])] == []
 
 
-def whole_gradients(config):
+def unsharded_gradients(config):
     with opened(config) as trainer:
         trainer.step()
         named = trainer.model.named_parameters()
         return {name for name, p in named if p.grad is not None or hasattr(p, "main_grad")}
 
 
-def test_the_sharded_optimizer_keeps_no_whole_gradient_but_the_tied_one(ranks):
-    first, _, last, _ = on_ranks(ranks, PP_DP, whole_gradients, *SHARDED, "trainer.precision=bf16")
+def test_the_sharded_optimizer_keeps_no_unsharded_gradient_but_the_tied_one(ranks):
+    first, _, last, _ = on_ranks(ranks, PP_DP, unsharded_gradients, *SHARDED, "trainer.precision=bf16")
     assert (first, last) == ({"embedding.word_embeddings.weight"}, {"output_layer.weight"})
 
 

@@ -40,7 +40,7 @@ def test_overlapped_gathers_are_paced():
         with Operations() as operations:
             trainer.step()
             assert operations.collectives["allgather_base"] == 2
-            trainer.finish()
+            trainer.state.wait_for_params()
         assert operations.collectives["allgather_base"] == operations.collectives["reduce_scatter_base"] > 2
 
 
@@ -102,7 +102,9 @@ def test_the_rule_is_the_documented_one():
         needed = parameters * (2 + 4 + (4 + 12) / 8) + tokens * (17 * 32 * 2 + 256 * (2 + 8))
         for room, fits in ((needed / 0.75 + 1, True), (needed / 0.75 - 1, False)):
             with patch.object(memory, "device_bytes", return_value=room):
-                assert memory.whole_gradients_fit(trainer.config, trainer.model, trainer.optimizer) == fits
+                assert (
+                    memory.unsharded_gradients_fit(trainer.config, trainer.model, trainer.optimizer) == fits
+                )
     assert memory.device_bytes(torch.device("cpu"), 2) == memory.device_bytes(torch.device("cpu"), 1) // 2
 
 

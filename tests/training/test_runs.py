@@ -124,7 +124,7 @@ def test_scaler_settings_outside_fp16_warn(train):
     assert train("scaler.init_scale=8").err.count("scaler.* has no effect in fp32") == 1
 
 
-def test_no_schedule_is_a_constant_rate(train):
+def test_no_schedule_is_a_constant_learning_rate(train):
     run = train("~optim.sched.warmup_steps", "optim.sched=null")
     assert set(run.column("lr")) == {1e-3}
 
@@ -145,10 +145,12 @@ def test_apex_optimizers_say_how_to_get_apex(train, name):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
-def test_trains_on_the_gpu(train, precision):
-    run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2")
+def test_trains_on_the_gpu(train, tmp_path, precision):
+    # Not the built-in text, which differs from one Python to the next.
+    (tmp_path / "a.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in list(range(100)) * 5))
+    run = train(f"trainer.precision={precision}", "trainer.max_steps=40", "optim.lr=1e-2", "data.path=a.txt")
     assert "on cuda:0" in run.out
-    assert run.metrics[-1]["val_loss"] < 3.6
+    assert run.metrics[-1]["val_loss"] < 2.5
 
 
 def test_a_stopped_run_says_its_last_step_even_if_that_is_not_logged(train, monkeypatch):

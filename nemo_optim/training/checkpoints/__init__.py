@@ -1,1 +1,1 @@
-"""Saving a run in the background, and resuming it at any layout."""
+"""Saves a run in the background, resumes it at any parallel layout, and inspects and exports checkpoints."""

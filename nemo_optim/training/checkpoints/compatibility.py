@@ -1,14 +1,14 @@
-"""Which settings may differ from a checkpoint's, and which may not."""
+"""Decides which settings may differ from a checkpoint's on a resume."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nemo_optim.registry import OPTIMIZERS
+from nemo_optim.training.config.keys import flatten
 from nemo_optim.training.config.schema import PRECISIONS, Config
 from nemo_optim.training.data.raw_corpus import is_raw
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.keys import flatten
 from nemo_optim.training.launch.console import warn
 
 _FIXED = (
@@ -17,7 +17,7 @@ _FIXED = (
 )
 _FIXED_FOR_OTHERS = ("model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
 _FREE_FOR_OTHERS = ("lr", "betas", "eps", "weight_decay", "max_norm", "norm_type", "backend", "sched")
-"""Another library's other options may decide what state it has."""
+"""Options of another library's optimizer that may change. Any other may alter what state it keeps."""
 _PRECISIONS = {"float32": "32", "float16": "16", "bfloat16": "bf16"}
 
 
@@ -25,8 +25,10 @@ def saved_precision(manifest: dict[str, Any]) -> str:
     return _PRECISIONS[manifest["dtype"]]
 
 
-def compare(folder: Path, manifest: dict[str, Any], config: Config, fingerprint: dict[str, Any]) -> list[str]:
-    """Raise `ConfigError` if this run cannot go on from a checkpoint. Else list the settings that changed."""
+def check_compatible(
+    folder: Path, manifest: dict[str, Any], config: Config, fingerprint: dict[str, Any]
+) -> list[str]:
+    """Raise `ConfigError` if this run cannot resume from a checkpoint. Else list the changed settings."""
     old, new = flatten(manifest["config"]), flatten(asdict(config))
     old = flatten(asdict(Config())) | old  # a setting that is newer than the checkpoint
     ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()

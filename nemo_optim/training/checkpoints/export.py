@@ -1,6 +1,5 @@
-"""A checkpoint as a Transformers folder, made in one process."""
+"""Exports a checkpoint as a Transformers folder, in one process."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,32 +10,29 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+from nemo_optim.checkpoint.atomic import creating_folder
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS
-from nemo_optim.training.architecture import Architecture
-from nemo_optim.training.checkpoints.store import MANIFEST, Store, find_damage, read_manifest
-from nemo_optim.training.config.pretrained import SHAPE, quiet_transformers
+from nemo_optim.training.checkpoints.store import MANIFEST, CheckpointStore, find_damage, read_manifest
+from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, Architecture
+from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.launch.log_filters import quiet_transformers
 from nemo_optim.training.models.hf_conversion import to_transformers, transformers_name
-from nemo_optim.training.pretrained.kept_tokenizer import write_tokenizer
 
 
 def export(run: Path, out: Path) -> str:
-    """Write a run's newest whole checkpoint, or the one given. `out` appears complete or not at all."""
+    """Export a run's newest intact checkpoint, or the one given. `out` appears complete or not at all."""
     run, out = run.expanduser(), out.expanduser()
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ConfigError(f"{out} already exists. Give a new or an empty folder.")
         checkpoint = _choose(run)
         manifest = read_manifest(checkpoint)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        target = out.resolve()
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            with quiet_transformers():
-                count = _write(checkpoint, manifest, draft := Path(scratch, "model"))
-            draft.replace(target)
+        with creating_folder(out.resolve()) as draft, quiet_transformers():
+            count = _write(checkpoint, manifest, draft)
     except OSError as error:
         raise ConfigError(
             f"cannot export {run}: {error.filename or out}: {error.strerror or error}."
@@ -45,7 +41,7 @@ def export(run: Path, out: Path) -> str:
 
 
 def _choose(run: Path) -> Path:
-    candidates = [run.resolve()] if (run / MANIFEST).exists() else Store(run).complete()
+    candidates = [run.resolve()] if (run / MANIFEST).exists() else CheckpointStore(run).complete()
     if not candidates:
         raise ConfigError(f"{run} has no checkpoint. Give a run folder, or one of its checkpoints/step_N.")
     damaged: list[str] = []
@@ -60,7 +56,7 @@ def _choose(run: Path) -> Path:
 
 def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     settings, architecture = manifest["config"]["model"], Architecture.from_manifest(manifest)
-    write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint, folder)
+    _write_tokenizer(manifest["config"]["data"].get("tokenizer", "bytes"), checkpoint, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     size = max(tokenizer.get_vocab().values()) + 1
     if size != (trained := manifest["data"].get("vocab_size", 256)):
@@ -70,7 +66,7 @@ def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
         )
     config = GPT2Config(
         **asdict(architecture),
-        **{theirs: settings[ours] for ours, theirs in SHAPE.items()},
+        **{theirs: settings[ours] for ours, theirs in HF_SHAPE_KEYS.items()},
         resid_pdrop=settings["hidden_dropout"],
         embd_pdrop=settings["hidden_dropout"],
         attn_pdrop=settings["attention_dropout"],
@@ -97,7 +93,7 @@ def _read_masters(checkpoint: Path, manifest: dict[str, Any]) -> Iterator[tuple[
     keys = metadata.state_dict_metadata
     form = next((form for form in MASTER_KEYS if any(key.startswith(f"{form}/") for key in keys)), None)
     if form is None and manifest["dtype"] != "float32" and manifest["progress"]["taken"]:
-        warn(f"{checkpoint} has no fp32 masters to export, so its {manifest['dtype']} weights are widened.")
+        warn(f"{checkpoint} has no fp32 masters to export, so its {manifest['dtype']} weights are upcast.")
     for name in (key.removeprefix("weight/") for key in keys if key.startswith("weight/")):
         weight = _read(checkpoint, metadata, f"weight/{name}")
         stored = weight if form is None else _read(checkpoint, metadata, f"{form}/{name}")
@@ -109,3 +105,13 @@ def _read(checkpoint: Path, metadata: Metadata, key: str) -> Tensor:
     tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
     read_chunks(checkpoint, metadata, [Chunk.of_tensor(key, tensor)])
     return tensor
+
+
+def _write_tokenizer(name: str, checkpoint: Path, folder: Path) -> None:
+    """Write the tokenizer, from the run folder's copy if the checkpoint is still beside one."""
+    copy = checkpoint.parent.parent / "tokenizer"
+    if name != BYTES and checkpoint.parent.name == "checkpoints" and copy.is_dir():
+        name = str(copy)
+    elif name != BYTES:
+        warn(f"the run's own tokenizer/ is not beside {checkpoint}, so data.tokenizer={name} is read again.")
+    save_tokenizer(name, folder)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and whether it is whole. No tensor is loaded."""
+"""Describes a checkpoint and verifies its checksums, without loading a tensor."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from nemo_optim.checkpoint.dcp import METADATA, read_metadata
-from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, find_damage, read_manifest
+from nemo_optim.training.checkpoints.store import (
+    CHECKSUMS,
+    MANIFEST,
+    CheckpointStore,
+    find_damage,
+    read_manifest,
+)
 from nemo_optim.training.config.layout import describe_split
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import table
 
 _Row = tuple[str, str]
 
 
 def inspect(path: Path) -> tuple[str, bool]:
-    """Describe a checkpoint, or a run's newest. Returns the text, and whether the checkpoint is whole."""
-    try:
+    """Describe a checkpoint, or a run's newest. Returns the text, and whether the checkpoint is intact."""
+    with file_errors("cannot read {file}: {reason}.", path):
         folder, *older = _find(path.expanduser())
         rows, damage = [("checkpoint", str(folder))], find_damage(folder.resolve(), 0, 1)
         if damage is None:
@@ -27,8 +33,6 @@ def inspect(path: Path) -> tuple[str, bool]:
             with suppress(OSError, ValueError, KeyError, TypeError):  # the manifest may be what is damaged
                 rows += list(_from_manifest(read_manifest(folder)))
         sizes = [file.stat().st_size for file in folder.iterdir() if file.is_file()]
-    except OSError as error:
-        raise ConfigError(f"cannot read {error.filename or path}: {error.strerror}.") from None
     rows.append(("on disk", f"{_size(sum(sizes))} in {len(sizes)} files"))
     if older:
         rows.append(("older", f"{', '.join(other.name for other in older)} (not checked)"))
@@ -37,13 +41,17 @@ def inspect(path: Path) -> tuple[str, bool]:
 
 
 def _find(path: Path) -> list[Path]:
-    """The checkpoint, and then any older ones of its run."""
+    """List the checkpoint that `path` means, followed by any older ones of its run."""
     advice = "Give a run folder, or one of its checkpoints/step_N."
     if not path.is_dir():
         raise ConfigError(f"{path} {'is a file' if path.exists() else 'does not exist'}. {advice}")
-    if found := Store(path).complete() or (path.name == "checkpoints" and Store(path.parent).complete()):
+    if found := CheckpointStore(path).complete() or (
+        path.name == "checkpoints" and CheckpointStore(path.parent).complete()
+    ):
         return found
-    if re.match(r"step_\d", path.name) or any((path / name).exists() for name in (MANIFEST, METADATA, SUMS)):
+    if re.match(r"step_\d", path.name) or any(
+        (path / name).exists() for name in (MANIFEST, METADATA, CHECKSUMS)
+    ):
         return [path]
     raise ConfigError(f"{path} has no checkpoint. {advice}")
 
@@ -54,18 +62,13 @@ def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:
     yield "format", str(manifest["format_version"])
     tokens = progress["samples"] * model["seq_length"]
     skipped = step - progress["taken"]
-    yield (
-        "step",
-        f"{step:,} of {config['trainer']['max_steps']:,} ({skipped:,} skipped), after {tokens:,} tokens",
-    )
+    steps = f"{step:,} of {config['trainer']['max_steps']:,}"
+    yield "step", f"{steps} ({skipped:,} skipped), after {tokens:,} tokens"
     sizes = describe_split(model, ranks)
     yield "layout", f"{ranks} rank{'s' * (ranks > 1)} on {manifest['device']}: {sizes}"
     layers = model["num_layers"]
     shape = f"{layers} layer{'s' * (layers > 1)} of width {model['hidden_size']}"
-    yield (
-        "model",
-        f"{shape}, {model['num_attention_heads']} heads, sequences of {model['seq_length']}",
-    )
+    yield ("model", f"{shape}, {model['num_attention_heads']} heads, sequences of {model['seq_length']}")
     yield "optimizer", config["optim"]["name"]
     scale = f", loss scale {manifest['scaler']['scale']:g}" if manifest["scaler"] else ""
     yield "precision", manifest["dtype"] + scale

@@ -1,120 +1,93 @@
-"""The folder that holds a run: its name, its lock and its settings."""
+"""Locks the run folder, and prepares it for a new or a resumed run."""
 
-import errno
-import fcntl
-import hashlib
 import itertools
 import os
 import socket
-import sys
-import time
-from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
 
+from filelock import BaseFileLock, FileLock, Timeout
 from omegaconf import OmegaConf
 
-from nemo_optim.checkpoint.atomic import replace_text
-from nemo_optim.training.config.schema import Config, ExpManagerConfig
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.checkpoint.atomic import creating_folder, replace_text
+from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.config.paths import EVENTS, METRICS, PLOT, RESUMES, WANDB_ID
+from nemo_optim.training.config.schema import Config
+from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
+from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.reporting.metrics import EVENTS, METRICS, PICTURE, RESUMES, WANDB_ID
 
 _KEY = "exp_manager.explicit_log_dir"
-_OF_AN_ATTEMPT = ("config.yaml", RESUMES, EVENTS, PICTURE, WANDB_ID, METRICS)
-
-
-def is_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def digest(arguments: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(arguments).encode(errors="surrogateescape")).hexdigest()[:8]
-
-
-def default_folder(resume: bool) -> str:
-    """Named after the command line, so that the same command finds it again, and after any SLURM job."""
-    if job := os.environ.get("SLURM_JOB_ID"):
-        name = f"runs/job{job}_{digest(sys.argv[1:])}"
-        if resume or is_requeued() or not os.path.lexists(name):
-            return name
-    elif resume:
-        return f"runs/run_{digest(sys.argv[1:])}"
-    stamp = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
-    names = (f"{stamp}_{number}" if number else stamp for number in itertools.count())
-    return next(name for name in names if not os.path.lexists(name))
-
-
-def check_folder(settings: ExpManagerConfig) -> None:
-    folder = Path(settings.explicit_log_dir or "").expanduser()
-    if folder.is_file():
-        raise ConfigError(f"{_KEY}={folder} is a file. Choose a folder.")
-    if not settings.resume_if_exists and any((folder / name).exists() for name in (METRICS, "checkpoints")):
-        raise ConfigError(
-            f"{_KEY}={folder} already holds a run, and exp_manager.resume_if_exists=false. Choose another "
-            "folder, or delete that one."
-        )
+_UNWRITABLE = "cannot write {file}: {reason}. Set " + _KEY + " to a folder that you can write to."
+_ATTEMPT_FILES = ("config.yaml", RESUMES, EVENTS, PLOT, WANDB_ID, METRICS)
 
 
 class RunFolder:
-    """The first rank's hold on the folder. The system lets go of the lock when the process ends, however."""
+    """Rank 0's exclusive access to the run folder. The system releases the lock if the process is killed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: IO[str] | None = None
+        self._lock: BaseFileLock | None = None
 
     def lock_if_present(self) -> None:
         if self.path.is_dir():
-            self._take_lock()
+            self._acquire()
 
-    def claim(self, config: Config, resuming: bool) -> Path | None:
-        """Make the folder if need be, and write the resolved settings into it.
-
-        Metrics that no checkpoint goes with are moved, with their settings and reports. Returns where to.
-        """
-        earlier = None
-        try:
+    def prepare(self, config: Config, resuming: bool, damaged: list[Path]) -> list[tuple[str, str]]:
+        """Create the folder, and write the config and tokenizer. Returns banner rows for what was moved."""
+        store, rows = CheckpointStore(self.path), []
+        with file_errors(_UNWRITABLE, self.path):
             if self._lock is None:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._take_lock()
+                self._acquire()
                 if (self.path / METRICS).exists():
                     raise ConfigError(f"another job has just run in {self.path}. Start again, or set {_KEY}.")
             if not resuming and (self.path / METRICS).exists():
-                names = (self.path / f"attempt_{number}" for number in itertools.count(1))
-                earlier = next(name for name in names if not name.exists())
-                earlier.mkdir()
-                for file in filter(Path.exists, (self.path / name for name in _OF_AN_ATTEMPT)):
+                (earlier := self._unused_name("attempt_")).mkdir()
+                for file in filter(Path.exists, (self.path / name for name in _ATTEMPT_FILES)):
                     file.rename(earlier / file.name)
+                rows.append(("restarted", f"there is no checkpoint; the earlier metrics are in {earlier}"))
             replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
-        except OSError as error:
-            raise _unwritable(error) from None
-        return earlier
+            self._copy_tokenizer(config.data.tokenizer, resuming)
+        store.clear_leftovers()
+        return rows + [("set aside", str(store.set_aside(path))) for path in damaged]
 
     def close(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            self._lock.release()
 
-    def _take_lock(self) -> None:
+    def _acquire(self) -> None:
+        path = self.path / ".lock"
+        with file_errors(_UNWRITABLE, path):
+            path.open("a").close()
+        self._lock = FileLock(path, fallback_to_soft=False, on_acquired=_write_holder)
         try:
-            self._lock = (self.path / ".lock").open("a+")
-        except OSError as error:
-            raise _unwritable(error) from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                warn(f"{self.path} cannot be locked ({error.strerror}). Make sure that no other job uses it.")
-                return
-            self._lock.seek(0)
-            holder = self._lock.read().strip() or "starting"
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            holder = path.read_text().strip() or "starting"
             raise ConfigError(
                 f"{self.path} is in use by a live job ({holder}). Stop that one, or set {_KEY}."
             ) from None
-        self._lock.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=self._lock, flush=True)
+        except OSError as error:
+            warn(f"{self.path} cannot be locked ({error.strerror}). Make sure that no other job uses it.")
+
+    def _copy_tokenizer(self, name: str, resuming: bool) -> None:
+        """Copy the tokenizer for a later export, by when the original may have moved or changed."""
+        copy = self.path / "tokenizer"
+        if (
+            name == BYTES
+            or (resuming and copy.is_dir())
+            or Path(name).expanduser().resolve() == copy.resolve()
+        ):
+            return
+        with creating_folder(copy, self.path / ".tokenizer.new") as draft:
+            save_tokenizer(name, draft)
+            if copy.is_dir():
+                copy.rename(self._unused_name("tokenizer.old"))
+
+    def _unused_name(self, prefix: str) -> Path:
+        return next(path for n in itertools.count(1) if not (path := self.path / f"{prefix}{n}").exists())
 
 
-def _unwritable(error: OSError) -> ConfigError:
-    return ConfigError(
-        f"cannot write {error.filename}: {error.strerror}. Set {_KEY} to a folder that you can write to."
-    )
+def _write_holder(descriptor: int) -> None:
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())

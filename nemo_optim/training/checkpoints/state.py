@@ -1,7 +1,8 @@
-"""A trainer's state as blocks of named tensors and a manifest, and back."""
+"""Converts a `TrainState` to a manifest and chunks of named tensors, and back."""
 
 import io
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -19,83 +20,100 @@ from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
-from nemo_optim.training.architecture import Architecture
-from nemo_optim.training.checkpoints import rng
+from nemo_optim.training.checkpoints.rng import restore_rng, rng_chunks
+from nemo_optim.training.config.pretrained import Architecture
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.models.sharding import find_places
-from nemo_optim.training.trainer import Progress, Trainer
+from nemo_optim.training.models.sharding import shard_specs
+from nemo_optim.training.train_state import TrainState
 
 _T = TypeVar("_T")
+_PROGRESS_KEYS = {"optimizer_steps": "taken", "consecutive_skips": "futile"}
+"""The fields of `Progress` that have another name in a manifest."""
 
 
-def describe(trainer: Trainer) -> dict[str, Any]:
-    """All of a checkpoint but its tensors."""
-    weight = next(trainer.model.parameters())
+def build_manifest(state: TrainState) -> dict[str, Any]:
+    """Collect everything that a checkpoint holds apart from its tensors."""
     return {
-        "progress": asdict(trainer.progress),
-        "dtype": str(weight.dtype).removeprefix("torch."),
+        "progress": {_PROGRESS_KEYS.get(name, name): count for name, count in asdict(state.progress).items()},
+        "dtype": str(state.model.config.params_dtype).removeprefix("torch."),
         "ranks": dist.get_world_size(),
-        "device": weight.device.type,
-        "architecture": asdict(trainer.model.architecture),
-        "data": trainer.corpus.fingerprint if dist.get_rank() == 0 else None,
-        "scaler": None if trainer.scaler is None else trainer.scaler.state_dict(),
-        "config": asdict(trainer.config),
+        "device": state.device.type,
+        "architecture": asdict(state.model.architecture),
+        "data": state.corpus.fingerprint if dist.get_rank() == 0 else None,
+        "scaler": None if state.scaler is None else state.scaler.state_dict(),
+        "config": asdict(state.config),
     }
 
 
 @torch.no_grad()
-def own_blocks(trainer: Trainer) -> Iterator[Chunk]:
-    """What this rank saves, as views of the live state. Ranks that hold the same tensors share them out."""
-    trainer.finish()
-    places, optimizer = find_places(trainer.model), trainer.optimizer
-    unique = {p for p, counts in zip(places, ModelParallelism().unique(list(places)), strict=True) if counts}
+def local_chunks(state: TrainState) -> Iterator[Chunk]:
+    """Yield the chunks that this rank saves, as views. Ranks with the same tensors divide them up."""
+    state.wait_for_params()
+    specs, optimizer = shard_specs(state.model), state.optimizer
+    unique = {p for p, counts in zip(specs, ModelParallelism().unique(list(specs)), strict=True) if counts}
     replicas = parallel_state.get_data_parallel_group()
-    for param in _share({p: p.numel() for p in places if p in unique}, replicas):
-        yield from places[param].blocks("weight", param.detach().view(-1))
-    if not (everything := optimizer.state_shards()):  # there is none before step 1
-        everything = optimizer.state_shards_to_load(dict.fromkeys(places))
-    shards = [shard for shard in everything if shard.param in unique]
-    sizes = {index: sum(map(len, shard.tensors.values())) for index, shard in enumerate(shards)}
-    for shard in (shards[index] for index in _share(sizes, optimizer.state_replicas)):
-        place = places[shard.param]
-        for role, flat in shard.tensors.items():
-            yield from place.blocks(role, flat, shard.offset)
-        if shard.step is not None and shard.offset == 0 and not any(place.corner):
-            yield Chunk.of_tensor(f"step/{place.name}", shard.step)
-    if isinstance(optimizer, MixedPrecisionOptimizer) and replicas.rank() == 0:
-        yield _foreign_block(optimizer.state_dict())
-    yield from rng.blocks(trainer.device)
+    for param in _assign_to_rank({p: p.numel() for p in specs if p in unique}, replicas):
+        yield from specs[param].chunks("weight", param.detach().view(-1))
+        if not isinstance(optimizer, AdamBase) and param.dtype != torch.float32:
+            yield from specs[param].chunks("master", optimizer._current_master(param).view(-1))
+    if isinstance(optimizer, AdamBase):
+        everything = optimizer._pieces() or optimizer._blank_pieces(None)  # there is none before step 1
+        pieces = [piece for piece in everything if piece.param in unique]
+        sizes = {index: len(piece.state["exp_avg"]) for index, piece in enumerate(pieces)}
+        for piece in (pieces[index] for index in _assign_to_rank(sizes, optimizer._replicas())):
+            spec = specs[piece.param]
+            for role, flat in piece.state.items():
+                yield from spec.chunks(role, flat, piece.offset)
+            if piece.offset == 0 and not any(spec.global_offset):
+                yield Chunk.of_tensor(f"step/{spec.name}", piece.step)
+    elif replicas.rank() == 0:
+        yield _third_party_chunk(optimizer.state_dict())
+    yield from rng_chunks(state.device)
 
 
 @torch.no_grad()
-def restore(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
-    """Load a checked checkpoint into a new trainer. Its settings stay those of this run."""
-    _check_architecture(trainer, folder, manifest)
-    metadata, places, optimizer = read_metadata(folder), find_places(trainer.model), trainer.optimizer
+def restore(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
+    """Load a verified checkpoint into a new run's state. The settings stay those of the new run."""
+    _check_architecture(state, folder, manifest)
+    metadata, specs, optimizer = read_metadata(folder), shard_specs(state.model), state.optimizer
     roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
-    blocks = [block for p, place in places.items() for block in place.blocks("weight", p.detach().view(-1))]
-    if isinstance(optimizer, MixedPrecisionOptimizer):
-        _restore_foreign(trainer, folder, metadata)  # in format 1 this has the masters too
-    shards = optimizer.state_shards_to_load(dict.fromkeys(places, form := master_form(roles)))
-    if form and any(form not in shard.tensors for shard in shards):
-        warn("the checkpoint's master weights are dropped, because this run keeps none.")
-    for shard in shards:
-        place = places[shard.param]
-        if shard.step is not None:
-            blocks.append(Chunk.of_tensor(f"step/{place.name}", shard.step))
-        for role in shard.tensors.keys() & roles:
-            blocks += place.blocks(role, shard.tensors[role], shard.offset)
-    read_chunks(folder, metadata, blocks)
-    if trainer.scaler is not None:
-        restarted = manifest["config"]["scaler"]["init_scale"] != trainer.config.scaler.init_scale
-        _restore_scaler(trainer.scaler, {} if restarted else manifest["scaler"])
-    trainer.continue_from(Progress(**manifest["progress"]))
-    rng.restore(trainer, folder, metadata, manifest)
+    chunks = [chunk for p, spec in specs.items() for chunk in spec.chunks("weight", p.detach().view(-1))]
+    if isinstance(optimizer, AdamBase):
+        form = next((key for key in MASTER_KEYS if key in roles), None)
+        pieces = optimizer._blank_pieces(form)
+        if form and any(form not in piece.state for piece in pieces):
+            warn("the checkpoint's master weights are dropped, because this run keeps none.")
+        for piece in pieces:
+            spec = specs[piece.param]
+            chunks.append(Chunk.of_tensor(f"step/{spec.name}", piece.step))
+            for role in piece.state.keys() & roles:
+                chunks += spec.chunks(role, piece.state[role], piece.offset)
+    else:
+        _restore_third_party(state, folder, metadata)
+        for param, spec in specs.items() if "master" in roles else ():  # format 1 has them in the above
+            chunks += spec.chunks("master", optimizer._current_master(param).view(-1))
+    read_chunks(folder, metadata, chunks)
+    if state.scaler is not None:
+        restarted = manifest["config"]["scaler"]["init_scale"] != state.config.scaler.init_scale
+        _restore_scaler(state.scaler, {} if restarted else manifest["scaler"])
+    _restore_progress(state, manifest["progress"])
+    restore_rng(state, folder, metadata, manifest)
 
 
-def _check_architecture(trainer: Trainer, folder: Path, manifest: dict[str, Any]) -> None:
-    old, new = asdict(Architecture.from_manifest(manifest)), asdict(trainer.model.architecture)
+def _restore_progress(state: TrainState, saved: dict[str, int]) -> None:
+    """Restore the counters, and replay the scheduler instead of loading it, so that new settings apply."""
+    for name in asdict(state.progress):
+        setattr(state.progress, name, saved[_PROGRESS_KEYS.get(name, name)])
+    if state.scheduler is not None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of")  # the optimizer has not stepped yet
+            for _ in range(state.progress.optimizer_steps):
+                state.scheduler.step()
+
+
+def _check_architecture(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
+    old, new = asdict(Architecture.from_manifest(manifest)), asdict(state.model.architecture)
     if changes := [f"{key} was {old[key]} and is now {new[key]}" for key in old if old[key] != new[key]]:
         raise ConfigError(
             f"cannot resume from {folder}: the model's {'; '.join(changes)}. Use "
@@ -104,8 +122,8 @@ def _check_architecture(trainer: Trainer, folder: Path, manifest: dict[str, Any]
         )
 
 
-def _share(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
-    """This rank's items, when each in turn goes to the rank with the least so far."""
+def _assign_to_rank(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
+    """Pick this rank's items, by giving each in turn to the rank with the smallest total so far."""
     loads, own = [0] * group_size(group), []
     for item in sorted(sizes, key=lambda item: -sizes[item]):
         rank = loads.index(min(loads))
@@ -115,33 +133,33 @@ def _share(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
     return own
 
 
-def _foreign_key() -> str:
-    """Another library's state has no known shape, so it is kept for each part of the model as it is."""
+def _third_party_key() -> str:
+    """Name the state of another library's optimizer. It cannot be resharded, so it is saved per rank."""
     return f"optimizer/{parallel_state.get_model_parallel_group().rank()}"
 
 
-def _foreign_block(state_dict: dict[str, Any]) -> Chunk:
-    """Without the masters, which are saved by name so that an export can find them."""
-    state = {
+def _third_party_chunk(state_dict: dict[str, Any]) -> Chunk:
+    """Serialize a state dict, less the master weights, which are saved by name so that export finds them."""
+    per_param = {
         key: {role: value for role, value in entry.items() if role not in MASTER_KEYS}
         for key, entry in state_dict["state"].items()
     }
-    torch.save(state_dict | {"state": state}, file := io.BytesIO())
-    return Chunk.of_tensor(_foreign_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
+    torch.save(state_dict | {"state": per_param}, file := io.BytesIO())
+    return Chunk.of_tensor(_third_party_key(), torch.frombuffer(file.getbuffer(), dtype=torch.uint8))
 
 
-def _restore_foreign(trainer: Trainer, folder: Path, metadata: Metadata) -> None:
-    entry: Any = metadata.state_dict_metadata[_foreign_key()]
+def _restore_third_party(state: TrainState, folder: Path, metadata: Metadata) -> None:
+    entry: Any = metadata.state_dict_metadata[_third_party_key()]
     data: Tensor = torch.empty(entry.size, dtype=torch.uint8)
-    read_chunks(folder, metadata, [Chunk.of_tensor(_foreign_key(), data)])
+    read_chunks(folder, metadata, [Chunk.of_tensor(_third_party_key(), data)])
     saved = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
-    for theirs, ours in zip(saved["param_groups"], trainer.optimizer.param_groups, strict=True):
+    for theirs, ours in zip(saved["param_groups"], state.optimizer.param_groups, strict=True):
         theirs.update({key: value for key, value in ours.items() if key not in ("params", "step")})
-    trainer.optimizer.load_state_dict(saved)
+    state.optimizer.load_state_dict(saved)
 
 
 def _restore_scaler(scaler: GradScaler, saved: dict[str, Any]) -> None:
-    """Its position, within this run's limits."""
+    """Restore the loss scale and its counters, clamped to this run's limits."""
     state = scaler.state_dict()
     state |= {key: saved[key] for key in ("scale", "_growth_tracker", "_hysteresis_tracker") if key in saved}
     state["scale"] = min(max(state["scale"], state["min_scale"]), state["max_scale"] or math.inf)

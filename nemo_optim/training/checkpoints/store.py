@@ -1,10 +1,11 @@
-"""The folder of a run's checkpoints. Only a rename ever makes one appear or disappear under its own name."""
+"""Manages a run's `checkpoints/` folder. A checkpoint appears and disappears only by a rename."""
 
 import errno
 import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.training.launch.console import warn
 
 FORMAT_VERSION = 2
-MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+MANIFEST, CHECKSUMS = "checkpoint.json", "SHA256SUMS"
 _METADATA = ".metadata"  # torch's, named here too as this module is read before torch is imported
 _PARTIAL, _PRUNED = ".partial", ".pruned"
 
@@ -23,16 +24,23 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Store:
-    """Every rank may read. Only the first, which holds the run folder's lock, changes anything."""
+class CheckpointStore:
+    """A run's checkpoints. Every rank may read them, but only rank 0, which holds the lock, changes them."""
 
     def __init__(self, run_folder: Path) -> None:
         self.root = run_folder / "checkpoints"
 
     def complete(self) -> list[Path]:
-        """Newest first."""
+        """List the committed checkpoints, newest first."""
         found = [path for path in self.root.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
+
+    def peek(self, key: str) -> Any:
+        """Read an entry of the newest readable manifest, without verifying checksums, or return None."""
+        for folder in self.complete():
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return read_manifest(folder)[key]
+        return None
 
     def partial(self, step: int) -> Path:
         return self.root / f"step_{step:08d}{_PARTIAL}"
@@ -44,17 +52,19 @@ class Store:
                 _remove(path)
 
     def set_aside(self, damaged: Path) -> Path:
-        """Free its name, as that step will be saved again."""
+        """Rename a damaged checkpoint, since its step will be saved again."""
         count = len(list(self.root.glob(f"{damaged.name}.damaged*")))
         return damaged.rename(damaged.with_suffix(".damaged" + "+" * count))
 
     def commit(self, partial: Path, manifest: dict[str, Any], sums: dict[str, str], keep: int) -> None:
-        """Takes the checksums of files that are on disk by now."""
+        """Write the manifest and checksums, rename the folder, and prune. The tensors must be on disk."""
         if missing := [name for name in sums if not (partial / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}. The run folder must be shared by all nodes")
         replace_text(partial / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
         sums = sums | {MANIFEST: checksum(partial / MANIFEST)}
-        replace_text(partial / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
+        replace_text(
+            partial / CHECKSUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items()))
+        )
         commit_folder(partial, partial.with_suffix(""))
         sync(self.root.parent)
         for old in self.complete()[keep:]:
@@ -62,7 +72,7 @@ class Store:
 
 
 def _remove(folder: Path) -> None:
-    """NFS refuses while a reader has a file open, which is no reason to stop training."""
+    """Remove a checkpoint, or warn. NFS refuses while a reader has a file open, and training can continue."""
     try:
         remove_folder(folder, aside=folder if folder.suffix else folder.with_suffix(_PRUNED))
     except OSError as error:
@@ -70,14 +80,18 @@ def _remove(folder: Path) -> None:
 
 
 def find_damage(folder: Path, rank: int, ranks: int) -> str | None:
-    """Check this rank's share of a checkpoint's files."""
+    """Verify this rank's share of a checkpoint's files. Returns what is wrong, or None."""
     try:
         _check_version(folder)
-        lines = (folder / SUMS).read_text(errors="replace").splitlines()
+        lines = (folder / CHECKSUMS).read_text(errors="replace").splitlines()
         sums = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
         present = {MANIFEST, _METADATA, *(name for name in os.listdir(folder) if name.endswith(".distcp"))}
-        if odd := sorted(present ^ sums.keys()):
-            return f"{odd[0]} is missing from {SUMS}" if odd[0] in present else f"{odd[0]!r} is missing"
+        if unmatched := sorted(present ^ sums.keys()):
+            return (
+                f"{unmatched[0]} is missing from {CHECKSUMS}"
+                if unmatched[0] in present
+                else f"{unmatched[0]!r} is missing"
+            )
         wrong = [name for name in sorted(sums)[rank::ranks] if checksum(folder / name) != sums[name]]
         if wrong or checksum(folder / MANIFEST) != sums[MANIFEST]:
             return f"{[*wrong, MANIFEST][0]} does not match its checksum"
@@ -97,7 +111,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _check_version(folder: Path) -> None:
-    """Before the checksums, which a newer format may keep another way."""
+    """Refuse a newer format. This comes before the checksums, which that format may store differently."""
     try:
         version = read_manifest(folder)["format_version"]
     except (ValueError, KeyError, TypeError):

@@ -1,29 +1,39 @@
-"""Reading settings from YAML as people save it, for every file that Hydra opens."""
+"""Connects the config to Hydra: reads YAML files, applies the schema, and shortens Hydra's errors.
+
+Only this file uses private names of Hydra and OmegaConf. They have no public way to replace the YAML loader,
+or to reach the root of a config from an error.
+"""
 
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
+from hydra import compose, initialize_config_dir
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.schema import Config
+from nemo_optim.training.errors import ConfigError, file_errors, suggest
 
+# In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
+CONF = Path(__file__).resolve().parents[2] / "conf"
 SUFFIXES = (".yaml", ".yml")
 
 
 def read_yaml(path: Path) -> tuple[dict[Any, Any], str]:
-    """A file's settings, and its text. Raises `ConfigError` with the line and the cause."""
-    try:
+    """Read a file's settings and its text. Raises `ConfigError` with the line and the cause."""
+    with file_errors("{path} cannot be read: {reason}.", path):
         data = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
         text = data.decode(encoding)
@@ -49,13 +59,22 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], str]:
     return settings or {}, text
 
 
-def use_for_hydra() -> None:
-    Plugins.instance()  # which registers Hydra's own source
+def set_up_hydra() -> None:
+    """Register the schema, and make Hydra read every file through `read_yaml`."""
+    ConfigStore.instance().store(name="schema", node=Config)
+    Plugins.instance()  # registers Hydra's own file source, which the next line replaces
     SourcesRegistry.instance().types["file"] = _FileSource
 
 
+def compose_config(overrides: list[str]) -> Config:
+    """Compose an unresolved config without a command line, for benchmarks and tests."""
+    set_up_hydra()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return to_config(compose("config", overrides))
+
+
 def _loader() -> type:
-    """OmegaConf's, but YAML 1.1 would read 010 as 8, and the time 1:00:00:00 in base 60."""
+    """Build OmegaConf's loader, less YAML 1.1's habit of reading 010 as octal and 1:00:00:00 in base 60."""
     loader = get_yaml_loader()
 
     def number(self: Any, node: yaml.ScalarNode) -> Any:
@@ -84,3 +103,57 @@ class _FileSource(FileConfigSource):
     def _find(self, name: str) -> Path | None:
         endings = [""] if name.lower().endswith(SUFFIXES) else [*SUFFIXES, *map(str.upper, SUFFIXES)]
         return next(filter(Path.is_file, (Path(self.path, name + ending) for ending in endings)), None)
+
+
+def to_config(settings: DictConfig) -> Config:
+    """Convert to a `Config`, and check the schema: `+key=value` and a user's file bypass Hydra's check."""
+    try:
+        plain = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+    except OmegaConfBaseException as error:
+        raise ConfigError(explain_error(error)) from None
+    config.optim = _unquoted(config.optim)
+    return config
+
+
+def _unquoted(value: Any) -> Any:
+    """Convert quoted numbers and booleans, as the schema does elsewhere. "false" would count as true."""
+    if isinstance(value, dict):
+        return {key: _unquoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    if not isinstance(value, str):
+        return value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def explain_error(error: BaseException) -> str:
+    """Rewrite an error of Hydra or OmegaConf as a line or two that name the key and the fix."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        fix = "Files go in data.path." if group == "data" else suggest(choice, error.options)
+        return f"{group}={choice} is not known. {fix}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read '{error.override}'. Write key=value, and quote a value that has spaces or "
+            "punctuation twice, as in \"data.path='my (1).txt'\"."
+        )
+    cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
+    if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:
+        return str(error).strip()
+    key, parent = str(cause.full_key), cause.parent_node
+    if isinstance(cause, MissingMandatoryValue):
+        return f"{key} is not set. To lay a file over the defaults, give it plainly: train.py my.yaml."
+    if not isinstance(cause, AttributeError | KeyError) or not isinstance(parent, DictConfig):
+        return f"{key}: {str(cause).splitlines()[0]}. --help lists each setting with its default."
+    prefix = key[: key.rfind(".") + 1]
+    siblings = [f"{prefix}{name!s}" for name in parent if name != "hydra"]
+    if prefix.startswith("optim."):
+        extra = f" To pass it to the optimizer or scheduler anyway, write +{key}=VALUE."
+        return f"{key} is not a setting. {suggest(key, siblings)}{extra}"
+    names = flatten(cast(Any, OmegaConf.to_container(parent._get_root())))
+    elsewhere = [name for name in names if name.endswith(f".{cause.key}") and not name.startswith("hydra.")]
+    return f"{key} is not a setting. {suggest(key, elsewhere or siblings)}"

@@ -1,28 +1,22 @@
-"""How a job's ranks divide the model and the batch, and the layouts that cannot work. Needs no torch."""
+"""Fits the parallel sizes and the batch to a job's ranks, and refuses layouts that cannot work."""
 
 from typing import Any
 
 from nemo_optim.training.config.schema import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.launch.slurm import (
-    Step,
-    candidate_ports,
-    first_node_address,
-    gpus_on_node,
-    has_gpu_for_each,
-)
-from nemo_optim.training.launch.world import World, srun_step
+from nemo_optim.training.launch.slurm import Step, candidate_ports, first_node_address
+from nemo_optim.training.launch.world import World
 
 _TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
 # Their updates use norms or means over a whole tensor, of which a tensor-parallel rank sees only a part.
 _NOT_ELEMENTWISE = ("adafactor", "lamb", "novograd")
 
 
-def settle_layout(config: Config, world: World | None, *, micro_overridden: bool) -> int:
-    """Fill in `trainer.num_nodes` and `devices`, and return the latter. Raises `ConfigError` on a misfit.
+def resolve_layout(config: Config, world: World | None, *, micro_overridden: bool) -> None:
+    """Fill in `trainer.num_nodes` and `trainer.devices`. Raises `ConfigError` if the layout does not fit.
 
-    A micro-batch size that the command line did not set gives way to the number of data-parallel ranks.
+    A micro-batch size that the user did not set is lowered if the data-parallel ranks need that.
     """
     model, asked = config.model, config.trainer.devices
     if world is not None and world.step is not None:
@@ -32,39 +26,12 @@ def settle_layout(config: Config, world: World | None, *, micro_overridden: bool
     config.trainer.num_nodes = world.nodes if world else 1
     devices = config.trainer.devices = world.local_size if world else asked or 1
     _check_model_splits(model)
-    _settle_batch(model, _count_replicas(model, devices, world), micro_overridden)
+    _resolve_batch(model, _count_replicas(model, devices, world), micro_overridden)
     if model.tensor_model_parallel_size > 1 and config.optim["name"] in _NOT_ELEMENTWISE:
         warn(
             f"optim={config.optim['name']} takes its statistics over each shard instead of each whole "
             f"tensor, so the result depends on {_TENSOR}."
         )
-    return devices
-
-
-def check_gpus(devices: int, gpus: int) -> None:
-    """Each rank needs a GPU of its own, unless there is none and all run on the CPU."""
-    step = srun_step()
-    if step is not None and 0 < gpus_on_node() < gpus:
-        warn(
-            f"SLURM gave this job {gpus_on_node()} of this node's GPUs, but its tasks see {gpus}, and may "
-            "take another job's. Ask for GPUs with --gpus-per-node, and leave --gpu-bind out."
-        )
-    if not 0 < gpus < devices:
-        return
-    if step is None:
-        raise ConfigError(
-            f"trainer.devices={devices} needs a GPU for each rank, and this node shows {gpus}. Use "
-            f"trainer.devices={gpus}, or trainer.accelerator=cpu to run the ranks on the CPU."
-        )
-    if not has_gpu_for_each(step):
-        raise ConfigError(
-            f"SLURM started {devices} tasks on this node, which need a GPU each, and it shows {gpus}. "
-            f"Use --gpus-per-node={devices} or --ntasks-per-node={gpus}."
-        )
-    warn(
-        "SLURM has bound each task to its own GPU. If the cluster also hides the others, NCCL fails with "
-        f'"invalid device ordinal". Ask for GPUs with --gpus-per-node={devices}, and leave --gpu-bind out.'
-    )
 
 
 def describe_split(model: dict[str, Any], ranks: int) -> str:
@@ -95,7 +62,7 @@ def _check_launcher(trainer: TrainerConfig, world: World | None) -> None:
 
 
 def _check_step(trainer: TrainerConfig, step: Step) -> None:
-    """Every task checks every node's count, so that none goes on to wait for one that has stopped."""
+    """Check the settings against every node of the step, so that all tasks stop or none does."""
     devices, nodes = trainer.devices, trainer.num_nodes
     if nodes not in (None, len(step.tasks)):
         raise ConfigError(
@@ -108,7 +75,7 @@ def _check_step(trainer: TrainerConfig, step: Step) -> None:
             f"trainer.devices={devices}, but SLURM's tasks per node are {counts}, and each task is one rank. "
             f"Leave trainer.devices out, or use --ntasks-per-node={devices}."
         )
-    first_node_address(step)  # These two raise now what would otherwise come up at the rendezvous.
+    first_node_address(step)  # Called for their errors, which would otherwise come after the slow imports.
     candidate_ports(step)
 
 
@@ -140,21 +107,21 @@ def _check_model_splits(model: ModelConfig) -> None:
 
 def _count_replicas(model: ModelConfig, devices: int, world: World | None) -> int:
     tensor, pipeline = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
-    ranks, copy = world.size if world else devices, tensor * pipeline
-    if ranks % copy:
+    ranks, per_replica = world.size if world else devices, tensor * pipeline
+    if ranks % per_replica:
         given = f"the launcher's WORLD_SIZE={ranks}" if world else f"trainer.devices={ranks}"
         if world and world.step:
             given = f"SLURM's task count of {ranks}"
-        enough = _round_up(ranks, copy)
+        enough = _round_up(ranks, per_replica)
         fix = f"start {enough} ranks" if world else f"use trainer.devices={enough}"
         raise ConfigError(
-            f"{given} is not a multiple of the {copy} ranks that one copy of the model takes "
+            f"{given} is not a multiple of the {per_replica} ranks that one copy of the model takes "
             f"({_TENSOR}={tensor} x {_PIPELINE}={pipeline}). Lower those, or {fix}."
         )
-    return ranks // copy
+    return ranks // per_replica
 
 
-def _settle_batch(model: ModelConfig, replicas: int, micro_overridden: bool) -> None:
+def _resolve_batch(model: ModelConfig, replicas: int, micro_overridden: bool) -> None:
     total, micro = model.global_batch_size, model.micro_batch_size
     if total % (micro * replicas) == 0:
         return

@@ -1,55 +1,44 @@
-"""The Hugging Face GPT-2 that `model.init_from` names: its shape and its weights."""
+"""Reads the config of the Hugging Face GPT-2 that `model.init_from` names."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-from nemo_optim.training.architecture import Architecture
-from nemo_optim.training.config.schema import Config, ModelConfig
+from nemo_optim.training.config.schema import ModelConfig
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.launch.console import warn
+from nemo_optim.training.launch.log_filters import quiet_transformers
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-SHAPE = {"num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head"}
-"""Our names, and Transformers'."""
+HF_SHAPE_KEYS = {"num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head"}
+"""Maps our keys under `model` to those of `GPT2Config`."""
 
 
-def settle_pretrained(config: Config, chosen: Collection[str], default: dict[str, Any]) -> None:
-    """Take the shape and the tokenizer of `model.init_from`.
+@dataclass(frozen=True)
+class Architecture:
+    """The options in which GPT-2 models differ, under the names of Transformers' `GPT2Config`."""
 
-    `chosen` are the keys that the user has set, and `default` is the model that nobody asked for.
-    """
-    model, name = config.model, config.model.init_from
-    if name is None:
-        return
-    source = _read_config(name)
-    before = [getattr(model, key) for key in SHAPE]
-    for ours, theirs in SHAPE.items():
-        asked, actual = getattr(model, ours), getattr(source, theirs)
-        if asked != actual and f"model.{ours}" in chosen:
-            raise ConfigError(f"model.{ours}={asked}, but model.init_from={name} has {actual}. Leave it out.")
-        setattr(model, ours, actual)
-    if before not in ([getattr(model, key) for key in SHAPE], [default[key] for key in SHAPE]):
-        warn(f"the layers, width and heads of model.init_from={name} replace this config's {before}.")
-    if model.seq_length > source.n_positions:
-        excess = f"model.init_from={name} has only {source.n_positions} positions"
-        if "model.seq_length" in chosen:
-            raise ConfigError(f"model.seq_length={model.seq_length}, but {excess}. Lower it.")
-        warn(f"using model.seq_length={source.n_positions} instead of {model.seq_length}, as {excess}.")
-        model.seq_length = source.n_positions
-    if config.data.tokenizer == "bytes" and "data.tokenizer" not in chosen:
-        config.data.tokenizer = name
+    vocab_size: int
+    n_positions: int
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+    @classmethod
+    def from_manifest(cls, manifest: dict[str, Any]) -> Self:
+        if "architecture" in manifest:
+            return cls(**manifest["architecture"])
+        return cls(256, manifest["config"]["model"]["seq_length"])  # format 1 had no other architecture
 
 
-def find_architecture(model: ModelConfig, tokens: int) -> Architecture:
-    """That of `model.init_from`, or else plain GPT-2's, for a tokenizer with so many tokens."""
+def resolve_architecture(model: ModelConfig, tokens: int) -> Architecture:
+    """Return the architecture of `model.init_from`, or else plain GPT-2's with a vocabulary of `tokens`."""
     if model.init_from is None:
         return Architecture(tokens, model.seq_length)
-    source = _read_config(model.init_from)
+    source = read_hf_config(model.init_from)
     if tokens > source.vocab_size:
         raise ConfigError(
             f"data.tokenizer has {tokens:,} tokens, and model.init_from={model.init_from} embeds only "
@@ -58,48 +47,12 @@ def find_architecture(model: ModelConfig, tokens: int) -> Architecture:
     return Architecture(**{field.name: getattr(source, field.name) for field in fields(Architecture)})
 
 
-def read_weights(name: str) -> dict[str, "Tensor"]:
-    """In fp32, under Transformers' names."""
-    import torch
-    from transformers import GPT2LMHeadModel
-
-    with _reading(name):
-        model, report = GPT2LMHeadModel.from_pretrained(
-            _locate(name), dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    # Transformers draws these at random and goes on.
-    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        raise ConfigError(
-            f"model.init_from={name} has no {absent[0]} of the shape in its config.json"
-            f"{f', and lacks {len(absent) - 1} more' if absent[1:] else ''}. Save or download it again."
-        )
-    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith(".masked_bias")):
-        warn(f"model.init_from={name} has {len(unused)} weights that are not used, such as {unused[0]}.")
-    return model.state_dict()
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without its bars and reports, which every rank would print."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def _read_config(name: str) -> Any:
+def read_hf_config(name: str) -> Any:
     from transformers import GPT2Config
     from transformers.activations import ACT2FN
 
-    with _reading(name):
-        values, _ = GPT2Config.get_config_dict(_locate(name))
+    with loading_pretrained(name):
+        values, _ = GPT2Config.get_config_dict(locate_pretrained(name))
         kind = values.get("model_type")
         source = GPT2Config.from_dict(values) if kind == "gpt2" else None
     if source is None:
@@ -113,7 +66,7 @@ def _read_config(name: str) -> Any:
     raise ConfigError(f"model.init_from={name} {problem}. Give a plain GPT-2, such as distilbert/distilgpt2.")
 
 
-def _locate(name: str) -> str:
+def locate_pretrained(name: str) -> str:
     path = Path(name).expanduser()
     if (path / "checkpoints").is_dir() or (path / "checkpoint.json").exists():
         raise ConfigError(f"model.init_from={name} is a run of this trainer. Use nemo-optim export first.")
@@ -125,7 +78,7 @@ def _locate(name: str) -> str:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def loading_pretrained(name: str) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield

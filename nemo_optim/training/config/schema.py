@@ -1,15 +1,11 @@
-"""The typed settings of a run, and the checks that need neither torch nor NeMo."""
+"""Defines the settings of a run, with their types and defaults."""
 
-import math
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import MISSING
 
-from nemo_optim.training.errors import ConfigError
-
-# Lightning's and NeMo's spellings map to ours. Weights are 16-bit with fp32 masters in each 16-bit case.
+# Maps Lightning's and NeMo's spellings to ours. 16-bit runs have 16-bit weights and fp32 master weights.
 PRECISIONS = {
     "auto": "auto",
     "32": "32",
@@ -19,10 +15,6 @@ PRECISIONS = {
     "bf16": "bf16",
     "bf16-mixed": "bf16",
 }
-ACCELERATORS = ("auto", "gpu", "cpu")
-REDUCE_GRADS = ("auto", "per_step", "per_micro_batch")
-# The back ends count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
-_TIMEOUT_MINUTES = (0.001, 30000)
 
 
 @dataclass
@@ -105,132 +97,3 @@ class Config:
     scaler: ScalerConfig = field(default_factory=ScalerConfig)
     exp_manager: ExpManagerConfig = field(default_factory=ExpManagerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-
-
-def check(config: Config) -> None:
-    """Raise `ConfigError` for the first setting that cannot work."""
-    _check_trainer(config.trainer)
-    _check_model(config.model)
-    _check_optim(config.optim)
-    _require_fraction("data.val_fraction", config.data.val_fraction)
-    _require_at_least(
-        "checkpoint.every_n_steps", config.checkpoint.every_n_steps, 0, " (0 saves only at a stop)"
-    )
-    _require_at_least("checkpoint.keep", config.checkpoint.keep, 1)
-    max_seconds(config.trainer)
-
-
-def max_seconds(trainer: TrainerConfig) -> float | None:
-    if trainer.max_time is None:
-        return None
-    if not re.fullmatch(r"(\d+:\d+:\d+:)?\d+(\.\d+)?", trainer.max_time):
-        raise ConfigError(
-            f"trainer.max_time={trainer.max_time} must be seconds, or days:hours:minutes:seconds as in "
-            "00:03:55:00."
-        )
-    parts = reversed(trainer.max_time.split(":"))
-    return sum(float(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
-
-
-def settle_clip(config: Config, *, trainer_overridden: bool) -> None:
-    """Give `trainer.gradient_clip_val` and `optim.max_norm` the same value: there is only one clip.
-
-    The trainer's default gives way to a limit set on the optimizer. Two different limits are refused.
-    """
-    trainer, optim = config.trainer.gradient_clip_val, config.optim.get("max_norm")
-    if optim is not None and not trainer_overridden and trainer == TrainerConfig.gradient_clip_val:
-        trainer = None
-    if trainer and optim and trainer != optim:
-        raise ConfigError(
-            f"trainer.gradient_clip_val={trainer} and optim.max_norm={optim} set different limits, and "
-            "gradients are clipped once. Set only one of them."
-        )
-    config.trainer.gradient_clip_val = config.optim["max_norm"] = float(trainer or optim or 0.0)
-
-
-def _check_trainer(trainer: TrainerConfig) -> None:
-    _require_at_least("trainer.max_steps", trainer.max_steps, 0)
-    for key in ("log_every_n_steps", "val_check_interval"):
-        _require_at_least(f"trainer.{key}", getattr(trainer, key), 1)
-    _require_at_least("trainer.limit_val_batches", trainer.limit_val_batches, 0, " (0 turns validation off)")
-    _require_limit("trainer.gradient_clip_val", trainer.gradient_clip_val)
-    if trainer.reduce_grads not in REDUCE_GRADS:
-        raise ConfigError(
-            f"trainer.reduce_grads={trainer.reduce_grads} is not known. Use {', '.join(REDUCE_GRADS)}."
-        )
-    if trainer.accelerator not in ACCELERATORS:
-        raise ConfigError(f"trainer.accelerator={trainer.accelerator} is not known. Use auto, gpu or cpu.")
-    if trainer.devices is not None:
-        _require_at_least("trainer.devices", trainer.devices, 1)
-    if not _TIMEOUT_MINUTES[0] <= trainer.distributed_timeout_minutes <= _TIMEOUT_MINUTES[1]:
-        raise ConfigError(
-            f"trainer.distributed_timeout_minutes={trainer.distributed_timeout_minutes} must be from "
-            f"{_TIMEOUT_MINUTES[0]} to {_TIMEOUT_MINUTES[1]}."
-        )
-    if trainer.precision not in PRECISIONS:
-        raise ConfigError(f"trainer.precision={trainer.precision} is not known. Use auto, 32, 16 or bf16.")
-
-
-def _check_model(model: ModelConfig) -> None:
-    sizes = ("num_layers", "hidden_size", "num_attention_heads", "seq_length")
-    layout = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
-    for key in (*sizes, *layout, "micro_batch_size", "global_batch_size"):
-        _require_at_least(f"model.{key}", getattr(model, key), 1)
-    for key in ("hidden_dropout", "attention_dropout"):
-        _require_fraction(f"model.{key}", getattr(model, key))
-    if not 0 <= model.seed < 2**32:
-        raise ConfigError(f"model.seed={model.seed} must be from 0 to {2**32 - 1}.")
-    for whole, part in (("hidden_size", "num_attention_heads"), ("global_batch_size", "micro_batch_size")):
-        total, size = getattr(model, whole), getattr(model, part)
-        if total % size:
-            raise ConfigError(
-                f"model.{whole}={total} is not a multiple of model.{part}={size}. "
-                f"Change one of them, for example model.{whole}={-(-total // size) * size}."
-            )
-
-
-def _check_optim(optim: dict[str, Any]) -> None:
-    if not isinstance(optim.get("name"), str):
-        raise ConfigError("optim.name must be a name in NeMo's registry, such as megatron_fused_adam.")
-    _require_at_least("optim.lr", optim.get("lr"), 0)
-    _require_at_least("optim.weight_decay", optim.get("weight_decay", 0), 0)
-    _require_limit("optim.max_norm", optim.get("max_norm"))
-    if "betas" in optim:
-        if not isinstance(optim["betas"], list):
-            raise ConfigError(f"optim.betas={optim['betas']} must be a list, as in 'optim.betas=[0.9,0.95]'.")
-        for index, beta in enumerate(optim["betas"]):
-            _require_fraction(f"optim.betas[{index}]", beta)
-    sched = optim.get("sched")
-    if sched is None:
-        return
-    if not isinstance(sched, dict) or not isinstance(sched.get("name"), str):
-        raise ConfigError(
-            "optim.sched needs a name, as in optim.sched.name=CosineAnnealing. "
-            "For a constant rate use optim.sched=null."
-        )
-    for key, value in sched.items():
-        if value is not None and (key == "min_lr" or key.endswith(("_steps", "_ratio"))):
-            _require_at_least(f"optim.sched.{key}", value, 0)
-    if (sched.get("min_lr") or 0) > optim["lr"]:
-        raise ConfigError(
-            f"optim.sched.min_lr={sched['min_lr']} is above optim.lr={optim['lr']}. Lower optim.sched.min_lr."
-        )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _require_at_least(key: str, value: Any, least: int, note: str = "") -> None:
-    if not _is_number(value) or value < least:
-        raise ConfigError(f"{key}={value} must be a number, {least} or more{note}.")
-
-
-def _require_limit(key: str, value: Any) -> None:
-    if value is not None:
-        _require_at_least(key, value, 0, " (0 turns clipping off)")
-
-
-def _require_fraction(key: str, value: Any) -> None:
-    if not _is_number(value) or not 0 <= value < 1:
-        raise ConfigError(f"{key}={value} must be a number from 0 up to, but not including, 1.")

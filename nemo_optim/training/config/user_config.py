@@ -1,17 +1,17 @@
-"""`train.py my.yaml key=value`: a file of settings that lies over the defaults and under the command line."""
+"""Supports `train.py my.yaml key=value`: the file overrides the defaults, and the command line the file."""
 
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from nemo_optim.training.checkpoints.run_folder import digest
-from nemo_optim.training.config.hydra_glue import SUFFIXES, read_yaml
+from nemo_optim.training.config.hydra_glue import CONF, SUFFIXES, read_yaml
+from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.paths import digest
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.keys import flatten
 
 _GROUPS = ("optim", "model", "data")
-_OTHER_NAMES = {
+_ALIASES = {
     "optim": [("optim", "name")],
     "optim.max_norm": [("trainer", "gradient_clip_val")],
     "trainer.gradient_clip_val": [("optim", "max_norm")],
@@ -19,8 +19,8 @@ _OTHER_NAMES = {
 _OPTIONS_WITH_A_FILE = ("--config-name", "-cn")
 
 
-def take_own_file(arguments: list[str], conf: Path) -> tuple[list[str], set[str]]:
-    """The arguments with any such file made Hydra's primary config, and the keys that the file sets."""
+def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
+    """Hand a YAML file among the arguments to Hydra. Returns the new arguments and the file's keys."""
     names = [
         argument
         for before, argument in zip(["", *arguments], arguments, strict=False)
@@ -37,52 +37,52 @@ def take_own_file(arguments: list[str], conf: Path) -> tuple[list[str], set[str]
     settings = {key: value for key, value in _nest(read_yaml(path)[0], path).items() if value is not None}
     if not settings:
         raise ConfigError(f"{path} is empty. Write some settings into it, or leave it out.")
-    choices = _take_choices(settings, path, conf)
-    _give_way(settings, rest, conf)
+    choices = _take_choices(settings, path)
+    _drop_overridden(settings, rest)
     optim = settings.get("optim")
     if isinstance(optim, dict) and isinstance(sched := optim.get("sched"), dict) and "name" in sched:
         optim["sched"] = {"warmup_steps": None, "min_lr": None} | sched  # not the default schedule's
     defaults = ["config", "_self_", *({f"override {group}": name} for group, name in choices.items())]
-    stored = f"file_{digest(names)}"  # The default run folder is named after this, so an edit keeps it.
+    stored = f"file_{digest(names)}"  # The default run folder depends on this: the path, not the contents.
     ConfigStore.instance().store(name=stored, node={"defaults": defaults, **settings})
     return [f"--config-name={stored}", *rest], set(flatten(settings))
 
 
 def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
-    """`trainer.max_steps: 5` means what it means on the command line."""
+    """Expand dotted keys, so that `trainer.max_steps: 5` means what it means on the command line."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         *parents, last = str(key).split(".")
-        if isinstance(value, dict) and last != "wandb_logger_kwargs":  # whose keys are wandb's business
+        if isinstance(value, dict) and last != "wandb_logger_kwargs":  # W&B's keys may hold dots
             value = _nest(value, path)
-        place = nested
+        block = nested
         for parent in parents:
-            place = place.setdefault(parent, {})
-            if not isinstance(place, dict):
+            block = block.setdefault(parent, {})
+            if not isinstance(block, dict):
                 raise ConfigError(f"{path} has {key}, but {parent} is not a block of settings there.")
-        if isinstance(value, dict) and isinstance(place.get(last), dict) and not place[last].keys() & value:
-            place[last] |= value
-        elif last in place:
+        if isinstance(value, dict) and isinstance(block.get(last), dict) and not block[last].keys() & value:
+            block[last] |= value
+        elif last in block:
             raise ConfigError(f"{path} sets {key} twice. Keep one.")
         else:
-            place[last] = value
+            block[last] = value
     return nested
 
 
-def _give_way(settings: dict[str, Any], arguments: list[str], conf: Path) -> None:
-    """Remove from the file what the command line sets by another name, which Hydra would let lose."""
+def _drop_overridden(settings: dict[str, Any], arguments: list[str]) -> None:
+    """Drop the file's settings that the command line sets under another name, or Hydra would keep them."""
     for key, _, value in (word.lstrip("+").partition("=") for word in arguments):
-        losers = _OTHER_NAMES.get(key, [])
+        overridden = _ALIASES.get(key, [])
         if key == "model":
-            files = filter(Path.is_file, (conf / "model" / f"{name}.yaml" for name in value.split(",")))
-            losers = [("model", name) for file in files for name in read_yaml(file)[0]]
-        for block, name in losers:
+            files = filter(Path.is_file, (CONF / "model" / f"{name}.yaml" for name in value.split(",")))
+            overridden = [("model", name) for file in files for name in read_yaml(file)[0]]
+        for block, name in overridden:
             if isinstance(settings.get(block), dict):
                 settings[block].pop(name, None)
 
 
-def _take_choices(settings: dict[str, Any], path: Path, conf: Path) -> dict[str, str]:
-    """Remove what picks a group's file: `model: tiny`, or the same in Hydra's list of defaults."""
+def _take_choices(settings: dict[str, Any], path: Path) -> dict[str, str]:
+    """Remove and return the file's config group choices: `model: tiny`, or the same under `defaults`."""
     choices = {group: settings.pop(group) for group in _GROUPS if isinstance(settings.get(group), str)}
     listed = settings.pop("defaults", [])
     for entry in listed if isinstance(listed, list) else [listed]:
@@ -96,6 +96,6 @@ def _take_choices(settings: dict[str, Any], path: Path, conf: Path) -> dict[str,
                 f"--config-dir {path.parent} --config-name {path.stem}."
             )
     name = settings["optim"].get("name") if isinstance(settings.get("optim"), dict) else None
-    if (conf / "optim" / f"{name}.yaml").is_file():
+    if (CONF / "optim" / f"{name}.yaml").is_file():
         choices.setdefault("optim", str(name))
     return choices

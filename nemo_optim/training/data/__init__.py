@@ -1,6 +1,6 @@
-"""From `data.path` to samples. Importing this loads neither torch nor megatron-core."""
+"""Turns `data.path` into samples. Importing this loads neither torch nor megatron-core."""
 
-from nemo_optim.training.data.corpus import Corpus, Samples
-from nemo_optim.training.data.loading import load_corpus, prepare
+from nemo_optim.training.data.loading import Corpus, load_corpus, prepare
+from nemo_optim.training.data.splits import Samples
 
 __all__ = ["Corpus", "Samples", "load_corpus", "prepare"]

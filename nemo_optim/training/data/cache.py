@@ -1,10 +1,9 @@
-"""The cache folder. An entry appears by one rename, so a killed or racing process never leaves half of one.
+"""Caches tokens and file metadata. An entry appears by one rename, so a kill or a race never leaves half.
 
-Locks only spare the other processes the same work. Nothing relies on them.
+Locks only save other processes from repeating the work. Correctness does not depend on them.
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -15,25 +14,29 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.checkpoint.atomic import replace_text, sync
-from nemo_optim.training.errors import ConfigError
+from filelock import FileLock, Timeout
 
-Facts = dict[str, Any]
+from nemo_optim.checkpoint.atomic import creating_folder, replacing
+from nemo_optim.training.data.splits import UNREADABLE
+from nemo_optim.training.errors import file_errors
+
+Metadata = dict[str, Any]
 
 _VERSION = 1
-"""Raise it when the same files would give other tokens or other facts."""
-_FACTS = "facts.json"
-_SETTLED_SECONDS = 2.0
-"""The coarsest file systems give two writes this far apart the same time."""
+"""Increase this whenever the same files would give different tokens or metadata."""
+_METADATA = "facts.json"
+_TIMESTAMP_SECONDS = 2.0
+"""The coarsest timestamps' resolution. A file changed this recently could change again unnoticed."""
 _ABANDONED_SECONDS = 3600
-_PATIENCE_SECONDS = 30
+_QUIET_WAIT_SECONDS = 30
+_UNWRITABLE = "cannot write tokens to {path}: {reason}. Set data.cache_dir to another folder."
 
 
-def key_of(*parts: Any) -> str:
+def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
@@ -41,63 +44,61 @@ class Cache:
     def __init__(self, setting: str | None) -> None:
         self.warnings: list[str] = []
         chosen = setting or os.environ.get("NEMO_OPTIM_CACHE")
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo-optim")
-        self.root = Path(os.path.expanduser(chosen or usual))
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo-optim")
+        self.root = Path(os.path.expanduser(chosen or default))
         if not chosen and not _is_writable(self.root):  # as in a container that runs as another user
-            spare = Path(tempfile.gettempdir(), f"nemo-optim-cache-{os.getuid()}")
+            fallback = Path(tempfile.gettempdir(), f"nemo-optim-cache-{os.getuid()}")
             with suppress(OSError):
-                spare.mkdir(mode=0o700, exist_ok=True)
-                if spare.lstat().st_uid == os.getuid():
-                    self.warnings.append(f"{self.root} is not writable: using {spare}. Set data.cache_dir.")
-                    self.root = spare
+                fallback.mkdir(mode=0o700, exist_ok=True)
+                if fallback.lstat().st_uid == os.getuid():
+                    self.warnings.append(
+                        f"{self.root} is not writable: using {fallback}. Set data.cache_dir."
+                    )
+                    self.root = fallback
         self.root = self.root.resolve()
 
-    def recall(self, key: str, work: Callable[[], tuple[Facts, bool]]) -> Facts:
-        """The facts under a key. If there are none, `work` gives them, and says whether they may be kept."""
+    def get_or_compute(self, key: str, work: Callable[[], tuple[Metadata, bool]]) -> Metadata:
+        """Return the metadata under a key. On a miss, `work` computes it, and says whether to cache it."""
         path = self.root / "facts" / f"{key}.json"
-        if (facts := _read(path)) is not None:
-            return facts
+        if (metadata := _read(path)) is not None:
+            return metadata
         with _locked(path):
-            if (facts := _read(path)) is not None:
-                return facts
-            facts, keep = work()
+            if (metadata := _read(path)) is not None:
+                return metadata
+            metadata, keep = work()
             if keep:
-                with suppress(OSError):  # a read-only cache still serves its tokens
-                    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-                    replace_text(draft, json.dumps(facts))
-                    draft.replace(path)
-            return facts
+                with suppress(OSError), replacing(path, concurrent=True) as draft:  # it may be read-only
+                    draft.write_text(json.dumps(metadata))
+            return metadata
 
-    def recall_files(self, files: Sequence[Path], options: Any, work: Callable[[], Facts]) -> Facts:
-        """Facts about files' contents, found again only if a file has been touched.
+    def get_or_compute_for_files(
+        self, files: Sequence[Path], options: Any, work: Callable[[], Metadata]
+    ) -> Metadata:
+        """Return metadata about files' contents, and compute it again only if one of the files has changed.
 
         No program can set a file's change time back, as `cp -p` and `rsync` do its modification time.
         """
-        before = _stamps(files)
+        before = _file_stats(files)
 
-        def stamped() -> tuple[Facts, bool]:
-            settled = time.time() - max(stamp[-1] for stamp in before) / 1e9 > _SETTLED_SECONDS
-            return work(), settled and _stamps(files) == before
+        def stamped() -> tuple[Metadata, bool]:
+            stable = time.time() - max(stamp[-1] for stamp in before) / 1e9 > _TIMESTAMP_SECONDS
+            return work(), stable and _file_stats(files) == before
 
-        return self.recall(key_of(before, options), stamped)
+        return self.get_or_compute(cache_key(before, options), stamped)
 
-    def entry(self, key: str, fill: Callable[[Path], Facts]) -> tuple[Path, Facts]:
-        """The folder under a key. If there is none, `fill` writes its files."""
+    def entry(self, key: str, fill: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
+        """Return the folder under a key, and its metadata. On a miss, `fill` writes its files."""
         folder = self.root / "tokens" / key
-        if (facts := _whole(folder)) is not None:
-            return folder, facts
-        try:
-            with _locked(folder) as alone:
-                if _whole(folder) is None:
-                    _clear_drafts(folder, alone)
+        if (metadata := _read_if_complete(folder)) is not None:
+            return folder, metadata
+        with file_errors(_UNWRITABLE, self.root):
+            with _locked(folder) as locked:
+                if _read_if_complete(folder) is None:
+                    _clear_drafts(folder, locked)
                     _build(folder, fill)
-            if (facts := _whole(folder)) is None:
+            if (metadata := _read_if_complete(folder)) is None:
                 raise OSError(errno.EIO, f"{folder.name} is damaged and could not be replaced")
-        except OSError as error:
-            raise ConfigError(
-                f"cannot write tokens to {self.root}: {error.strerror}. Set data.cache_dir to another folder."
-            ) from None
-        return folder, facts
+        return folder, metadata
 
 
 def _is_writable(folder: Path) -> bool:
@@ -105,82 +106,68 @@ def _is_writable(folder: Path) -> bool:
     return folder.is_absolute() and nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
-def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
-    try:
+def _file_stats(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
+    with file_errors(UNREADABLE):
         stats = [(str(path.absolute()), path.stat()) for path in files]
-    except OSError as error:
-        raise ConfigError(f"{error.filename} in data.path cannot be read: {error.strerror}.") from None
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
-def _read(path: Path) -> Facts | None:
+def _read(path: Path) -> Metadata | None:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def _whole(folder: Path) -> Facts | None:
-    facts = _read(folder / _FACTS)
+def _read_if_complete(folder: Path) -> Metadata | None:
+    metadata = _read(folder / _METADATA)
     with suppress(OSError):
-        if facts and all((folder / name).stat().st_size == size for name, size in facts["sizes"].items()):
-            return facts
+        if metadata and all(
+            (folder / name).stat().st_size == size for name, size in metadata["sizes"].items()
+        ):
+            return metadata
     return None
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """Yields whether this node's other processes are kept out. The lock ends with its process."""
-    with ExitStack() as stack:
+    """Lock out this node's other processes if the file system allows it, and yield whether it does."""
+    lock = FileLock(path.with_suffix(".lock"), fallback_to_soft=False)
+    with suppress(OSError):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _acquire(stack.enter_context(path.with_suffix(".lock").open("a")))
-            alone = True
-        except OSError:
-            alone = False
-        yield alone
-
-
-def _acquire(file: Any) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.05)
-    if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
-        print(f"waiting for another process to prepare the data: {file.name}", file=sys.stderr, flush=True)
-    return fcntl.flock(file, fcntl.LOCK_EX)
+            lock.acquire(timeout=_QUIET_WAIT_SECONDS)
+        except Timeout:
+            if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+                print(f"waiting for another process to prepare the data: {lock.lock_file}", file=sys.stderr)
+            lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def _draft_name(folder: Path) -> str:
     return f"{folder.name}.{socket.gethostname()}.{uuid.uuid4().hex}.partial"
 
 
-def _clear_drafts(folder: Path, alone: bool) -> None:
-    """Locks may be local to a node, so another node's draft goes only when it has long been still."""
+def _clear_drafts(folder: Path, locked: bool) -> None:
+    """Delete killed writers' folders. Locks may be local to a node, so another node's must be long idle."""
     ours = _draft_name(folder).rsplit(".", 2)[0]
     for draft in folder.parent.glob("*.partial"):
         with suppress(OSError):
-            still = time.time() - max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
-            if still > _ABANDONED_SECONDS or (alone and draft.name.rsplit(".", 2)[0] == ours):
+            idle = time.time() - max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
+            if idle > _ABANDONED_SECONDS or (locked and draft.name.rsplit(".", 2)[0] == ours):
                 shutil.rmtree(draft)
 
 
-def _build(folder: Path, fill: Callable[[Path], Facts]) -> None:
-    draft = folder.with_name(_draft_name(folder))
-    draft.mkdir(parents=True)
+def _build(folder: Path, fill: Callable[[Path], Metadata]) -> None:
     try:
-        facts = fill(draft)
-        sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        replace_text(draft / _FACTS, json.dumps(facts | {"sizes": sizes}, indent=1))
-        for path in (*draft.iterdir(), draft):
-            sync(path)
-        if folder.exists() and _whole(folder) is None:
-            shutil.rmtree(folder, ignore_errors=True)
-        try:
-            draft.rename(folder)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another node was first
-                raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        with creating_folder(folder, folder.with_name(_draft_name(folder))) as draft:
+            metadata = fill(draft)
+            sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+            (draft / _METADATA).write_text(json.dumps(metadata | {"sizes": sizes}, indent=1))
+            if folder.exists() and _read_if_complete(folder) is None:
+                shutil.rmtree(folder, ignore_errors=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # these mean that another node was first
+            raise

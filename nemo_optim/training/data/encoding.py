@@ -1,8 +1,8 @@
-"""Documents of any length to tokens, in bounded memory and exactly as a tokenizer would encode them whole.
+"""Tokenizes documents of any length in bounded memory, with the same result as encoding them whole.
 
-A long document is cut into pieces. Each is encoded behind the end of the piece before, its lead-in, whose
-tokens are then dropped. A cut stands only if what follows it leaves the lead-in's tokens as they are, and if
-those end as the piece before did. Otherwise the two pieces are encoded as one.
+A long document is cut into segments. Each is encoded after some context, the end of the previous segment,
+whose tokens are then dropped. A cut is kept only if the segment leaves the context's tokens unchanged, and
+if those end as the previous segment's did. Otherwise the two segments are encoded as one.
 """
 
 import re
@@ -19,19 +19,19 @@ from nemo_optim.training.errors import ConfigError
 Tokens = NDArray[np.integer]
 _T = TypeVar("_T")
 
-_PIECE = 16381
+_SEGMENT = 16381
 """Characters, as are the next three. A prime, so that cuts in a text that repeats try each phase in turn."""
-_LEAD, _BATCH, _LONGEST = 2**8, 2**20, 2**21
+_CONTEXT, _BATCH, _LONGEST = 2**8, 2**20, 2**21
 _TRIES = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
-class UncuttableText(ConfigError):
+class UnsplittableTextError(ConfigError):
     pass
 
 
-class _Piece(NamedTuple):
-    lead: str
+class _Segment(NamedTuple):
+    context: str
     text: str
     last: bool
 
@@ -46,50 +46,50 @@ def encode_text(blocks: Iterable[Block], backend: Any, end: list[int]) -> Iterat
     def encode(*texts: str) -> list[list[int]]:
         return [found.ids for found in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    held, held_ids, held_skip = _Piece("", "", True), list[int](), 0
-    for batch in _batches(_pieces(blocks, encode), lambda piece: len(piece.text)):
+    held, held_ids, held_skip = _Segment("", "", True), list[int](), 0
+    for batch in _batches(_segments(blocks, encode), lambda segment: len(segment.text)):
         tokens: list[int] = []
-        leads = iter(encode(*(piece.lead for piece in batch if piece.lead)))
-        for piece, ids in zip(batch, encode(*(p.lead + p.text for p in batch)), strict=True):
-            lead = next(leads) if piece.lead else []
-            tail = lead[len(lead) // 2 :]
-            if ids[: len(lead)] == lead and held_ids[len(held_ids) - len(tail) :] == tail:
+        contexts = iter(encode(*(segment.context for segment in batch if segment.context)))
+        for segment, ids in zip(batch, encode(*(p.context + p.text for p in batch)), strict=True):
+            context = next(contexts) if segment.context else []
+            tail = context[len(context) // 2 :]
+            if ids[: len(context)] == context and held_ids[len(held_ids) - len(tail) :] == tail:
                 tokens += held_ids[held_skip:]
-                held, held_ids, held_skip = piece, ids, len(lead)
+                held, held_ids, held_skip = segment, ids, len(context)
             else:
-                held = _Piece(held.lead, held.text + piece.text, piece.last)
-                before, (held_ids,) = held_ids[:held_skip], encode(held.lead + held.text)
+                held = _Segment(held.context, held.text + segment.text, segment.last)
+                before, (held_ids,) = held_ids[:held_skip], encode(held.context + held.text)
                 if len(held.text) > _LONGEST or held_ids[:held_skip] != before:
-                    raise UncuttableText(
+                    raise UnsplittableTextError(
                         f"{len(held.text):,} characters that start with {held.text[:40]!r} have no place to "
                         "cut them without changing their tokens. Add line breaks."
                     )
-            if piece.last:
+            if segment.last:
                 tokens += held_ids[held_skip:] + end
                 held_ids, held_skip = [], 0
         yield np.array(tokens, dtype=np.int32)
 
 
-def _pieces(blocks: Iterable[Block], encode: Callable[..., list[list[int]]]) -> Iterator[_Piece]:
-    lead = text = ""
+def _segments(blocks: Iterable[Block], encode: Callable[..., list[list[int]]]) -> Iterator[_Segment]:
+    context = text = ""
     for data, last in blocks:
         text, start = text + data.decode(), 0
-        while len(text) - start > _PIECE + 3 * _LEAD:
-            cut = _find_cut(text, start + _PIECE, encode)
-            yield _Piece(lead, text[start:cut], False)
-            lead, start = text[cut - _LEAD : cut], cut
+        while len(text) - start > _SEGMENT + 3 * _CONTEXT:
+            cut = _find_cut(text, start + _SEGMENT, encode)
+            yield _Segment(context, text[start:cut], False)
+            context, start = text[cut - _CONTEXT : cut], cut
         text = text[start:]
         if last:
-            yield _Piece(lead, text, True)
-            lead = text = ""
+            yield _Segment(context, text, True)
+            context = text = ""
 
 
 def _find_cut(text: str, near: int, encode: Callable[..., list[list[int]]]) -> int:
-    """A place that will most likely stand: the end of a word, or else of any token."""
-    words = (match.start() for match in _WORD_END.finditer(text, near, near + _LEAD))
+    """Find a cut that will most likely be kept: the end of a word, or else of any token."""
+    words = (match.start() for match in _WORD_END.finditer(text, near, near + _CONTEXT))
     for cut in chain(words, range(near, near + _TRIES)):
-        lead, both = encode(text[cut - _LEAD : cut], text[cut - _LEAD : cut + _LEAD])
-        if both[: len(lead)] == lead:
+        context, both = encode(text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT])
+        if both[: len(context)] == context:
             return cut
     return near
 

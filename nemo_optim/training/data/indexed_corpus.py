@@ -1,32 +1,15 @@
-"""A corpus of token streams in megatron-core's indexed format."""
+"""The corpus of a run: one or more token streams in megatron-core's indexed format."""
 
 import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from nemo_optim.training.data.corpus import Samples
-from nemo_optim.training.data.indexed_dataset import Shard
+from nemo_optim.training.data.indexed_dataset import Stream
+from nemo_optim.training.data.splits import Samples
 from nemo_optim.training.launch.log_filters import import_quietly
-
-if TYPE_CHECKING:
-    from nemo_optim.training.data.sampling import Sampler
-
-
-class Stream(NamedTuple):
-    """The tokens of one source."""
-
-    name: str
-    share: float
-    shards: list[Shard]
-    train: range
-    val: range
-
-    @property
-    def sizes(self) -> str:
-        return f"{len(self.train):,} tokens to train on, {len(self.val):,} to validate"
 
 
 @dataclass(frozen=True)
@@ -48,6 +31,7 @@ class IndexedCorpus:
 
     @property
     def fingerprint(self) -> dict[str, Any]:
+        """JSON that is equal for two corpora only if the same settings draw the same samples from both."""
         contents = [[stream.share, [shard.sha256 for shard in stream.shards]] for stream in self.streams]
         return {
             "tokens": sum(shard.tokens for stream in self.streams for shard in stream.shards),
@@ -57,13 +41,15 @@ class IndexedCorpus:
         }
 
     def train_samples(self, seed: int, positions: Sequence[int]) -> Samples:
+        """Return samples of an endless shuffled sequence, whose order depends only on the seed."""
         return self._sampler.train_samples(seed, positions)
 
     def val_samples(self, count: int, positions: Sequence[int]) -> Samples:
+        """Return some of `count` samples spread evenly over the validation tokens, the same in every run."""
         return self._sampler.val_samples(count, positions)
 
     @cached_property
-    def _sampler(self) -> "Sampler":
+    def _sampler(self) -> Any:
         import_quietly(["megatron.core.datasets.gpt_dataset"])
         from nemo_optim.training.data.sampling import Sampler
 

@@ -1,4 +1,4 @@
-"""Checks on a user's `.bin` and `.idx` pair. megatron-core's reader trusts both, and is slow to import."""
+"""Validates a user's `.bin` and `.idx` files. megatron-core's reader trusts both, and is slow to import."""
 
 import hashlib
 import struct
@@ -9,35 +9,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_optim.training.data.cache import Cache, Facts
-from nemo_optim.training.data.progress import progress_bar
-from nemo_optim.training.data.sources import Pair
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.data.cache import Cache, Metadata
+from nemo_optim.training.data.sources import IndexedFiles
+from nemo_optim.training.data.splits import UNREADABLE
+from nemo_optim.training.errors import ConfigError, file_errors
+from nemo_optim.training.launch.console import progress_bar
 
 _MAGIC, _HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CHUNK = 2**20
-_FIX = "Copy or build the pair again."
+_FIX = "Copy or build the .bin and .idx files again."
 
 
 class Shard(NamedTuple):
-    """A pair that is known to be sound."""
+    """An indexed dataset that has passed validation."""
 
-    pair: Pair
+    pair: IndexedFiles
     tokens: int
     sha256: str
 
 
-def check_pair(pair: Pair, cache: Cache) -> tuple[Shard, Facts]:
-    """The facts have the `highest` id, and the first sequence `where` it is."""
-    try:
-        facts = cache.recall_files([pair.idx, pair.bin], "pair", lambda: _scan(pair))
-    except OSError as error:
-        raise ConfigError(f"{error.filename} in data.path cannot be read: {error.strerror}.") from None
-    return Shard(Pair(pair.prefix.absolute()), facts["tokens"], facts["sha256"]), facts
+def check_indexed_files(pair: IndexedFiles, cache: Cache) -> tuple[Shard, Metadata]:
+    """Validate a dataset. The metadata has its `highest` token id, and the first sequence `where` it is."""
+    with file_errors(UNREADABLE):
+        metadata = cache.get_or_compute_for_files([pair.idx, pair.bin], "pair", lambda: _scan(pair))
+    return Shard(IndexedFiles(pair.prefix.absolute()), metadata["tokens"], metadata["sha256"]), metadata
 
 
-def _scan(pair: Pair) -> Facts:
+def _scan(pair: IndexedFiles) -> Metadata:
     dtype, sequences = _check_header(pair.idx)
     size, found = _check_pointers(pair.idx, dtype, sequences), pair.bin.stat().st_size
     if found != size:
@@ -82,7 +81,7 @@ def _check_header(idx: Path) -> tuple[np.dtype, int]:
 
 
 def _check_pointers(idx: Path, dtype: np.dtype, sequences: int) -> int:
-    """Each sequence must start where the one before ends. Returns where the last does."""
+    """Check that each sequence starts where the previous one ends. Returns the end of the last, in bytes."""
     end = done = 0
     all_pointers = _chunks(idx, np.dtype("<i8"), _HEADER.size + 4 * sequences, sequences)
     for lengths, pointers in zip(_lengths(idx, sequences), all_pointers, strict=True):
@@ -109,3 +108,17 @@ def _lengths(idx: Path, sequences: int) -> Iterator[NDArray[np.int64]]:
 def _chunks(path: Path, dtype: np.dtype, offset: int, count: int) -> Iterator[NDArray[Any]]:
     for start in range(0, count, _CHUNK):
         yield np.fromfile(path, dtype, min(_CHUNK, count - start), offset=offset + start * dtype.itemsize)
+
+
+class Stream(NamedTuple):
+    """The tokens of one source."""
+
+    name: str
+    share: float
+    shards: list[Shard]
+    train: range
+    val: range
+
+    @property
+    def sizes(self) -> str:
+        return f"{len(self.train):,} tokens to train on, {len(self.val):,} to validate"

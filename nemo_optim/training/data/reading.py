@@ -1,4 +1,4 @@
-"""Text and JSON Lines files as documents of clean UTF-8, a block at a time."""
+"""Reads text and JSON Lines files as documents of clean UTF-8, one block at a time."""
 
 import codecs
 import gzip
@@ -6,32 +6,32 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from nemo_optim.training.data.corpus import UnfitText
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.data.splits import UNREADABLE, MalformedTextError
+from nemo_optim.training.errors import ConfigError, file_errors
 
 Block = tuple[bytes, bool]
-"""Whole characters of a document, and whether they are its last."""
+"""Part of a document, cut between characters, and whether it is the last part."""
 
 BUILT_IN = "Python's built-in help topics"
 MAX_RECORD = 2**26
-"""Characters in a line of JSON Lines, which has to be parsed whole."""
-SNIFFED = 2**16
-"""A file with a zero among so many first characters is not text."""
+"""The most characters in a line of JSON Lines, which has to be parsed whole."""
+SNIFF_LENGTH = 2**16
+"""A file is taken for binary if it has a zero among this many leading characters."""
 _BLOCK = 2**20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-    b"": "UTF-8",
+# By byte-order mark. UTF-32's little-endian mark starts with UTF-16's, so it must come first.
+_ENCODINGS = {
+    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 _AS_TEXT = "To read the file as plain text, set data.text_key=null."
 _parse = json.JSONDecoder(strict=False).decode  # a raw tab in a string can mean only itself
+# Like "surrogateescape", but for any byte, so that the line of an invalid one can be counted in the text.
+codecs.register_error("nemo_optim", lambda e: (chr(0xDC00 + e.object[e.start]), e.end))  # type: ignore
 
 
 def built_in_text() -> bytes:
@@ -46,28 +46,29 @@ def holds_records(path: Path) -> bool:
 
 
 def read_blocks(
-    path: Path, text_key: str | None, advance: Callable[[int], object], remark: Callable[[str], object]
+    path: Path, text_key: str | None, advance: Callable[[int], object], on_warning: Callable[[str], object]
 ) -> Iterator[Block]:
-    """`advance` hears of each read's bytes on disk, and `remark` of what deserves a warning."""
+    """Yield a file's documents in blocks. `advance` is called with the number of bytes read from disk."""
     key = text_key if holds_records(path) else None
-    texts = _decode(path, _read(path, advance), plain=key is None)
-    first = next(texts, "")
+    texts = _read_text(path, advance, plain=key is None)
+    _, first = next(texts, (1, ""))
     if not first:
         raise ConfigError(f"{path} in data.path is empty. Remove it, or fetch it again.")
-    if "\0" in first[:SNIFFED]:
+    if "\0" in first[:SNIFF_LENGTH]:
         raise _binary(path, first.count("\n", 0, first.index("\0")) + 1)
     if key is not None:
-        yield from _records(path, chain([first], texts), key)
+        yield from _records(path, chain([(1, first)], texts), key)
         return
     with suppress(ValueError, RecursionError):
         if text_key is not None and first[0] == "{" and text_key in _parse(first.partition("\n")[0]):
-            remark(f"{path} looks like JSON Lines, but is read as plain text. If it is, name it *.jsonl.")
-    line, zeros = 1, False
-    for text in chain([first], texts):
+            on_warning(f"{path} looks like JSON Lines, but is read as plain text. If it is, name it *.jsonl.")
+    zeros = False
+    for line, text in chain([(1, first)], texts):
         if not zeros and (zeros := "\0" in text):
             line += text.count("\n", 0, text.index("\0"))
-            remark(f"{path}, line {line}: it holds zero bytes, as an unfinished download may. They are used.")
-        line += text.count("\n")
+            on_warning(
+                f"{path}, line {line}: it holds zero bytes, as an unfinished download may. They are used."
+            )
         yield text.encode(), False
     yield b"" if text.endswith("\n") else b"\n", True
 
@@ -79,74 +80,57 @@ def _binary(path: Path, line: int) -> ConfigError:
     )
 
 
-def _read(path: Path, advance: Callable[[int], object]) -> Iterator[bytes]:
-    try:
-        with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            stream = stack.enter_context(gzip.open(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            done = 0
-            while data := stream.read(_BLOCK):
-                advance(file.tell() - done)
-                done = file.tell()
-                yield data
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ConfigError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from None
-    except OSError as error:
-        raise ConfigError(f"{path} in data.path cannot be read: {error.strerror}.") from None
-
-
-def _decode(path: Path, blocks: Iterator[bytes], *, plain: bool) -> Iterator[str]:
-    """Without a byte-order mark, and with every line ending as a line feed."""
-    head = next(blocks, b"")
-    mark, encoding = next(item for item in _MARKS.items() if head.startswith(item[0]))
-    decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, True)
-    line = 1
-    for data in chain([head[len(mark) :]], blocks, [b""]):
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, Any]]:
+    """Open a file that may be gzipped. Yields the file itself, and a stream of its uncompressed bytes."""
+    with file_errors(UNREADABLE, path), path.open("rb") as file:
         try:
-            text = newlines.decode(decoder.decode(data, final=not data), final=not data)
-        except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
-            if not mark and b"\0" in head[:SNIFFED]:
-                raise _binary(path, head.count(b"\n", 0, head.index(b"\0")) + 1) from None
-            fault = UnfitText(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding} "
-                f"({error.reason}), so the encoding is unknown or the file is damaged",
-                "Save it as UTF-8, for example with iconv -f WINDOWS-1252 -t UTF-8.",
-            )
-            raise (fault if plain else ConfigError(str(fault))) from None
-        line += text.count("\n")
-        if text:
-            yield text
+            yield file, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ConfigError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from None
 
 
-def _lines(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, str]]:
-    number, held, size = 1, [], 0
-    for text in chain(texts, ["\n"]):
-        start, *rest = text.split("\n")
-        held.append(start)
-        size += len(start)
-        if size > MAX_RECORD:
+def _read_text(path: Path, advance: Callable[[int], object], *, plain: bool) -> Iterator[tuple[int, str]]:
+    """Yield blocks of text with their first line's number. Unless `plain`, blocks hold whole lines."""
+    with _open(path) as (file, stream):
+        head, line, done = stream.read(SNIFF_LENGTH), 1, stream.seek(0)
+        encoding = next((name for name, marks in _ENCODINGS.items() if head.startswith(marks)), None)
+        reader = io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="nemo_optim")
+        while text := reader.read(_BLOCK) + reader.readline(0 if plain else MAX_RECORD + 1):
+            try:
+                text.encode()  # fails at the first escaped byte
+            except UnicodeEncodeError as error:
+                if not encoding and b"\0" in head:
+                    raise _binary(path, head.count(b"\n", 0, head.index(b"\0")) + 1) from None
+                line += text.count("\n", 0, error.start)
+                fault = MalformedTextError(
+                    f"{path}, line {line}: byte 0x{ord(text[error.start]) - 0xDC00:02x} is not valid "
+                    f"{encoding or 'UTF-8'}, so the encoding is unknown or the file is damaged",
+                    "Save it as UTF-8, for example with iconv -f WINDOWS-1252 -t UTF-8.",
+                )
+                raise (fault if plain else ConfigError(str(fault))) from None
+            advance(file.tell() - done)
+            yield line, text
+            line, done = line + text.count("\n"), file.tell()
+
+
+def _records(path: Path, texts: Iterator[tuple[int, str]], key: str) -> Iterator[Block]:
+    records, any_text, quoted = 0, False, json.dumps(key, ensure_ascii=False)
+    for number, line in chain.from_iterable(enumerate(text.split("\n"), first) for first, text in texts):
+        if len(line) > MAX_RECORD:
             raise ConfigError(
                 f"{path}, line {number}: the record is longer than the limit of {MAX_RECORD:,} characters. "
                 "Put one record on each line, or save a longer document as a text file."
             )
-        if rest:
-            yield from enumerate(["".join(held), *rest[:-1]], number)
-            number, held, size = number + len(rest), [rest[-1]], len(rest[-1])
-
-
-def _records(path: Path, texts: Iterator[str], key: str) -> Iterator[Block]:
-    records, any_text, quoted = 0, False, json.dumps(key, ensure_ascii=False)
-    for number, line in _lines(path, texts):
         line = line.lstrip("\ufeff").strip()  # files joined by `cat` keep their byte-order marks
         if not line:
             continue
         try:
             text = _text_of(line, key, quoted)
-        except _NoRecord as error:
+        except _NotARecordError as error:
             cause, fix = f"{path}, line {number}: {error}", f"Put one JSON object on each line. {_AS_TEXT}"
             if not records and path.suffix.lower() == ".json":  # which may be any JSON
-                raise UnfitText(cause, fix) from None
+                raise MalformedTextError(cause, fix) from None
             raise ConfigError(f"{cause}. {fix}") from None
         except ValueError as error:
             raise ConfigError(f"{path}, line {number}: {error}") from None
@@ -156,26 +140,28 @@ def _records(path: Path, texts: Iterator[str], key: str) -> Iterator[Block]:
         raise ConfigError(f"{path} in data.path is empty: it has no record with any text. Remove it.")
 
 
-class _NoRecord(Exception):
+class _NotARecordError(Exception):
     pass
 
 
 def _text_of(line: str, key: str, quoted: str) -> bytes:
     if line.startswith("["):
-        raise _NoRecord("the line starts an array, not an object (jq -c '.[]' unpacks one)")
+        raise _NotARecordError("the line starts an array, not an object (jq -c '.[]' unpacks one)")
     try:
         record = _parse(line)
     except json.JSONDecodeError as error:
-        raise _NoRecord(f"bad JSON at column {error.colno} ({error.msg.removesuffix(' at')})") from None
+        raise _NotARecordError(
+            f"bad JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+        ) from None
     except RecursionError:
-        raise _NoRecord("the JSON is nested too deeply") from None
+        raise _NotARecordError("the JSON is nested too deeply") from None
     if not isinstance(record, dict):
-        raise _NoRecord(f"the line is {_kind(record)}, not an object")
+        raise _NotARecordError(f"the line is {_kind(record)}, not an object")
     if key not in record:
         keys = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(record)[:10]) or "none"
         raise ValueError(f"the key {quoted} is missing (its keys: {keys}). Set data.text_key. {_AS_TEXT}")
     if not isinstance(record[key], str):
-        raise ValueError(f"{quoted} is {_kind(record[key])}, not a string. Mend or remove the record.")
+        raise ValueError(f"{quoted} is {_kind(record[key])}, not a string. Fix or remove the record.")
     if line.count(quoted) > 1:
         names = json.loads(line, strict=False, object_pairs_hook=lambda pairs: [name for name, _ in pairs])
         if names.count(key) > 1:
@@ -183,8 +169,9 @@ def _text_of(line: str, key: str, quoted: str) -> bytes:
     try:
         return record[key].encode()
     except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])
-        raise ValueError(f"{quoted} holds {half}, which is half of a character. Mend the record.") from None
+        found = ascii(error.object[error.start])
+        fix = "Fix or remove the record."
+        raise ValueError(f"{quoted} holds {found}, an unpaired UTF-16 surrogate. {fix}") from None
 
 
 def _kind(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Which tokens make up the sample at a position, through megatron-core's data sets.
+"""Maps a position in the run to a sample's tokens, through megatron-core's datasets.
 
 megatron-core lays out a whole run at once, in an order that changes with the run's length. So each epoch is a
 `GPTDataset` of its own here, and a `BlendedDataset` of a fixed length repeats. Their indices stay in memory.
@@ -6,7 +6,7 @@ megatron-core lays out a whole run at once, in an order that changes with the ru
 
 import logging
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -17,12 +17,12 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
-from nemo_optim.training.data.corpus import Samples, count_windows, spread
-from nemo_optim.training.data.indexed_corpus import Stream
+from nemo_optim.training.data.indexed_dataset import Stream
+from nemo_optim.training.data.splits import Samples, count_windows, val_start
 
 _LONGEST_SEQUENCE = 2**30
 """megatron-core holds a sequence's length in 32 bits."""
-_ROUND = 10**6
+_BLEND_PERIOD = 10**6
 """Samples after which a blend's pattern of sources repeats."""
 
 for _module in (GPTDataset.__module__, BlendedDataset.__module__):
@@ -32,50 +32,48 @@ for _module in (GPTDataset.__module__, BlendedDataset.__module__):
 class Sampler:
     def __init__(self, streams: list[Stream], seq_length: int, vocab_size: int) -> None:
         self._sources = [_Source(s, number, seq_length, vocab_size) for number, s in enumerate(streams)]
-        self._order, self._places = np.zeros(1, np.int16), np.zeros(1, np.int64)
+        self._source_index, self._sample_index = np.zeros(1, np.int16), np.zeros(1, np.int64)
         if len(streams) > 1:
             shares = [stream.share for stream in streams]
-            blend = BlendedDataset(self._sources, shares, _ROUND, _settings(0, seq_length, vocab_size))
-            self._order, self._places = blend.dataset_index, blend.dataset_sample_index
-        self._per_round = np.bincount(self._order, minlength=len(streams))
+            blend = BlendedDataset(self._sources, shares, _BLEND_PERIOD, _settings(0, seq_length, vocab_size))
+            self._source_index, self._sample_index = blend.dataset_index, blend.dataset_sample_index
+        self._per_period = np.bincount(self._source_index, minlength=len(streams))
 
     def train_samples(self, seed: int, positions: Sequence[int]) -> Samples:
         found = map(self._locate, positions)
         return np.stack([self._sources[number].train_sample(seed, place) for number, place in found])
 
     def val_samples(self, count: int, positions: Sequence[int]) -> Samples:
-        rounds, rest = divmod(count, len(self._order))
-        counts = rounds * self._per_round + np.bincount(self._order[:rest], minlength=len(self._sources))
+        periods, rest = divmod(count, len(self._source_index))
+        counts = periods * self._per_period + np.bincount(
+            self._source_index[:rest], minlength=len(self._sources)
+        )
         found = map(self._locate, positions)
         return np.stack([self._sources[n].val_sample(int(counts[n]), place) for n, place in found])
 
     def _locate(self, position: int) -> tuple[int, int]:
-        """Which source a position draws from, and how many samples that has given before."""
-        rounds, index = divmod(position, len(self._order))
-        number = int(self._order[index])
-        return number, rounds * int(self._per_round[number]) + int(self._places[index])
+        """Find the source that a position draws from, and how many samples that source has given before."""
+        periods, index = divmod(position, len(self._source_index))
+        number = int(self._source_index[index])
+        return number, periods * int(self._per_period[number]) + int(self._sample_index[index])
 
 
 class _Source:
-    """One stream's samples, without end. `BlendedDataset` asks it for a split, identifiers and a length."""
+    """One stream's endless samples. `BlendedDataset` needs its split, identifiers and length."""
 
     index_split = Split.train
 
     def __init__(self, stream: Stream, number: int, seq_length: int, vocab_size: int) -> None:
         self.unique_identifiers = {"number": number}
-        self._stream, self._number, self._seq_length, self._vocab_size = (
-            stream,
-            number,
-            seq_length,
-            vocab_size,
-        )
+        self._stream, self._number = stream, number
+        self._seq_length, self._vocab_size = seq_length, vocab_size
         self._datasets = [IndexedDataset(str(shard.pair.prefix)) for shard in stream.shards]
         self._starts = [0, *accumulate(shard.tokens for shard in stream.shards)]
-        self._windows, self._slack = count_windows(len(stream.train), seq_length)
+        self._windows, self._offsets = count_windows(len(stream.train), seq_length)
         self._epoch: tuple[tuple[int, int], Any] | None = None
 
     def __len__(self) -> int:
-        return _ROUND
+        return _BLEND_PERIOD
 
     def train_sample(self, seed: int, position: int) -> Samples:
         epoch, index = divmod(position, self._windows)
@@ -87,14 +85,24 @@ class _Source:
 
     def val_sample(self, count: int, position: int) -> Samples:
         val = self._stream.val
-        start = val[spread(len(val), self._seq_length, count, position)]
-        return _read(self._datasets, self._starts, start, start + self._seq_length + 1)
+        start = val[val_start(len(val), self._seq_length, count, position)]
+        return self._read(start, start + self._seq_length + 1)
+
+    def _read(self, start: int, stop: int) -> Samples:
+        parts = [np.zeros(0, np.int64)]
+        while start < stop:
+            shard = bisect_right(self._starts, start) - 1
+            length = min(stop, self._starts[shard + 1]) - start
+            # A checked pair's sequences lie end to end, so any token is at an offset from the first.
+            parts.append(self._datasets[shard].get(0, offset=start - self._starts[shard], length=length))
+            start += length
+        return np.concatenate(parts, dtype=np.int64)
 
     def _shuffle(self, seed: int, epoch: int) -> Any:
-        """An epoch cuts the training tokens into windows from a random offset, and visits each once."""
+        """Build an epoch: cut the training tokens into windows from a random offset, and shuffle them."""
         offset, order = map(int, np.random.SeedSequence([seed, self._number, epoch]).generate_state(2))
-        start = offset % self._slack
-        span = _Span(self._datasets, self._starts, start, start + self._windows * self._seq_length + 1)
+        start = offset % self._offsets
+        span = _Span(self._read, start, start + self._windows * self._seq_length + 1)
         sequences = np.arange(len(span.sequence_lengths), dtype=np.int32)
         settings = _settings(order, self._seq_length, self._vocab_size)
         return GPTDataset(span, None, sequences, None, Split.train, settings)
@@ -103,30 +111,19 @@ class _Source:
 class _Span:
     """Part of a stream, in the form of an `IndexedDataset`. megatron-core splits only between documents."""
 
-    def __init__(self, datasets: list[Any], starts: list[int], start: int, stop: int) -> None:
-        self._datasets, self._starts = datasets, starts
+    def __init__(self, read: Callable[[int, int], Samples], start: int, stop: int) -> None:
+        self._read = read
         self._edges = [*range(start, stop, _LONGEST_SEQUENCE), stop]
         self.sequence_lengths = np.diff(self._edges).astype(np.int32)
 
     def get(self, index: int, offset: int = 0, length: int | None = None) -> Samples:
         start = self._edges[index] + offset
         stop = self._edges[index + 1] if length is None else start + int(length)
-        return _read(self._datasets, self._starts, start, stop)
-
-
-def _read(datasets: list[Any], starts: list[int], start: int, stop: int) -> Samples:
-    parts = [np.zeros(0, np.int64)]
-    while start < stop:
-        shard = bisect_right(starts, start) - 1
-        length = min(stop, starts[shard + 1]) - start
-        # A checked pair's sequences lie end to end, so any token is at an offset from the first.
-        parts.append(datasets[shard].get(0, offset=start - starts[shard], length=length))
-        start += length
-    return np.concatenate(parts, dtype=np.int64)
+        return self._read(start, stop)
 
 
 def _settings(seed: int, seq_length: int, vocab_size: int) -> Any:
-    """Without a blend's paths among them, megatron-core writes no indices beside the data."""
+    """Build megatron-core's dataset config. It has no paths, so it writes no index beside the data."""
     return GPTDatasetConfig(
         random_seed=seed,
         sequence_length=seq_length,

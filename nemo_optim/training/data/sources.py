@@ -1,4 +1,4 @@
-"""Which files `data.path` names, in which order, and with which weights."""
+"""Resolves `data.path` to sources: their files, in order, and their weights."""
 
 import glob
 import math
@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_optim.training.data.reading import BUILT_IN, holds_records
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.data.splits import UNREADABLE
+from nemo_optim.training.errors import ConfigError, file_errors
 
 SMALLEST_SHARE = 1e-5
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 _BLEND = "A blend gives a weight before each source, as in 'data.path=[0.7,a.jsonl,0.3,b.txt]'."
 
 
-class Pair(NamedTuple):
-    """A data set in megatron-core's indexed format."""
+class IndexedFiles(NamedTuple):
+    """The `.bin` and `.idx` files of a dataset in megatron-core's indexed format."""
 
     prefix: Path
 
@@ -36,21 +37,19 @@ class Source:
 
     name: str
     share: float = 1.0
-    files: list[Path | Pair] = field(default_factory=list)
+    files: list[Path | IndexedFiles] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def find_sources(setting: Any, outputs: dict[str, Path]) -> list[Source]:
-    """`outputs` are the folders that a run writes to, by their settings."""
+    """Resolve `data.path`. `outputs` maps settings to the folders that a run writes, which cannot be data."""
     if setting is None:
         return [Source(BUILT_IN)]
-    try:
+    with file_errors(UNREADABLE):
         if not isinstance(setting, list) or all(_as_weight(entry) is None for entry in setting):
             return [_source(setting, 1.0, outputs)]
         shares = _shares(setting)
         return [_source(entry, share, outputs) for share, entry in zip(shares, setting[1::2], strict=True)]
-    except OSError as error:
-        raise ConfigError(f"{error.filename} in data.path cannot be read: {error.strerror}.") from None
 
 
 def _as_weight(entry: Any) -> float | None:
@@ -69,7 +68,7 @@ def _shares(blend: list[Any]) -> list[float]:
             )
     weights = [weight for entry in blend[::2] if (weight := _as_weight(entry)) is not None]
     if len(weights) * 2 != len(blend):
-        raise ConfigError(f"data.path={blend} has weights and paths that do not take turns. {_BLEND}")
+        raise ConfigError(f"data.path={blend} has weights and paths that do not alternate. {_BLEND}")
     if not all(0 < weight < math.inf for weight in weights):
         raise ConfigError(f"data.path={blend} needs weights above 0. To leave a source out, remove it.")
     if min(weights) / sum(weights) < SMALLEST_SHARE:
@@ -91,7 +90,7 @@ def _source(setting: Any, share: float, outputs: dict[str, Path]) -> Source:
         if not files:
             raise ConfigError(f"data.path={name} holds no files, or only hidden ones.")
         for file in files:
-            path = file.idx if isinstance(file, Pair) else file
+            path = file.idx if isinstance(file, IndexedFiles) else file
             if (real := os.path.realpath(path)) in seen:
                 raise ConfigError(
                     f"data.path names one file twice, as {seen[real]} and as {path}, so it could be both "
@@ -99,13 +98,13 @@ def _source(setting: Any, share: float, outputs: dict[str, Path]) -> Source:
                 )
             seen[real] = path
         source.files += files
-        source.warnings += _remarks(name, files, hidden)
+        source.warnings += _warnings(name, files, hidden)
     return source
 
 
 def _expand(name: str) -> list[Path]:
     path = Path(os.path.expanduser(name))
-    pair = Pair(path)
+    pair = IndexedFiles(path)
     # megatron-core keeps its own cache in a folder that has the prefix for a name.
     if not path.is_file() and (pair.idx.exists() or (pair.bin.exists() and not path.exists())):
         return [pair.idx]
@@ -142,11 +141,11 @@ def _walk(
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
-def _identify(path: Path) -> Path | Pair:
-    pair = Pair(path.with_suffix(""))
+def _identify(path: Path) -> Path | IndexedFiles:
+    pair = IndexedFiles(path.with_suffix(""))
     if path.suffix in (".bin", ".idx") and pair.bin.is_file() and pair.idx.is_file():
         return pair
     if path.is_file() and not (path.suffix.lower() in (".bin", ".idx") and _is_binary(path)):
@@ -156,7 +155,7 @@ def _identify(path: Path) -> Path | Pair:
         raise ConfigError(
             f"{missing} does not exist. A pair in data.path needs a .bin and an .idx, in lower case."
         )
-    problem = "is not a regular file" if path.exists() else "is a link to nothing"
+    problem = "is not a regular file" if path.exists() else "is a broken link"
     raise ConfigError(f"{path} in data.path {problem}. Data is read more than once, so save it in a file.")
 
 
@@ -165,19 +164,19 @@ def _is_binary(path: Path) -> bool:
         return b"\0" in file.read(2**16)
 
 
-def _remarks(name: str, files: list[Path | Pair], hidden: list[Path]) -> Iterator[str]:
+def _warnings(name: str, files: list[Path | IndexedFiles], hidden: list[Path]) -> Iterator[str]:
     if hidden:
         more = f" and {len(hidden) - 1:,} more" if len(hidden) > 1 else ""
-        yield f"data.path={name} leaves out what is hidden: {hidden[0]}{more}."
+        yield f"data.path={name} skips hidden files: {hidden[0]}{more}."
     known = set(files)
-    if twins := [file for file in files if isinstance(file, Path) and Path(f"{file}.gz") in known]:
+    if both := [file for file in files if isinstance(file, Path) and Path(f"{file}.gz") in known]:
         yield (
-            f"data.path={name} holds both {twins[0]} and {twins[0]}.gz, and uses both. If they are the same "
+            f"data.path={name} holds both {both[0]} and {both[0]}.gz, and uses both. If they are the same "
             "text, validation may see what was trained on."
         )
     kinds: dict[str, Path] = {}
     for file in files:
-        if isinstance(file, Pair):
+        if isinstance(file, IndexedFiles):
             kinds.setdefault("tokens", file.bin)
         else:
             kinds.setdefault("JSON Lines" if holds_records(file) else "text", file)

@@ -1,4 +1,4 @@
-"""Raw files into a cached pair: one quick pass checks them and finds their key, and one tokenises them."""
+"""Tokenizes text files into the cache. A quick first pass checks them and computes their cache key."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,25 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_optim.training.data.cache import Cache, Facts, key_of
-from nemo_optim.training.data.corpus import UnfitText
-from nemo_optim.training.data.encoding import Tokens, UncuttableText, encode_bytes, encode_text
+from nemo_optim.training.data.cache import Cache, Metadata, cache_key
+from nemo_optim.training.data.encoding import Tokens, UnsplittableTextError, encode_bytes, encode_text
 from nemo_optim.training.data.indexed_dataset import Shard
-from nemo_optim.training.data.progress import progress_bar
 from nemo_optim.training.data.reading import Block, built_in_text, read_blocks
-from nemo_optim.training.data.sources import Pair
+from nemo_optim.training.data.sources import IndexedFiles
+from nemo_optim.training.data.splits import MalformedTextError
 from nemo_optim.training.data.tokenizer import BYTES, Vocabulary, load_backend
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.console import progress_bar
 from nemo_optim.training.launch.log_filters import import_quietly
 
 
 @dataclass
-class _Pass:
+class _TextReader:
     """One reading of the files, or of the built-in text if there are none."""
 
     files: list[Path]
     text_key: str | None
-    facts: Facts = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=dict)
     current: Path | None = None
 
     def blocks(self, action: str) -> Iterator[Block]:
@@ -37,7 +37,7 @@ class _Pass:
                 digest.update(b"\xff")  # which UTF-8 never holds
                 documents += 1
             yield data, last
-        self.facts = {"text": digest.hexdigest(), "documents": documents, "warnings": warnings[:1]}
+        self.metadata = {"text": digest.hexdigest(), "documents": documents, "warnings": warnings[:1]}
 
     def _read(self, action: str, warnings: list[str]) -> Iterator[Block]:
         if not self.files:
@@ -48,52 +48,54 @@ class _Pass:
                 yield from read_blocks(path, self.text_key, bar.update, warnings.append)
 
 
-def check_text(files: list[Path], text_key: str | None, cache: Cache) -> Facts:
-    """The checksum of the `text`, however it was saved, with its number of `documents` and any `warnings`."""
+def check_text(files: list[Path], text_key: str | None, cache: Cache) -> Metadata:
+    """Check text files. The metadata has the decoded `text`'s checksum, its `documents` and `warnings`."""
 
-    def check() -> Facts:
-        reading = _Pass(files, text_key)
+    def check() -> Metadata:
+        reading = _TextReader(files, text_key)
         try:
             for _ in reading.blocks("checking"):
                 pass
-        except UnfitText as error:  # kept, as a run may go on with it and start many times
+        except MalformedTextError as error:  # cached, since a run on raw bytes meets it at every start
             return {"unfit": [error.cause, error.fix]}
-        return reading.facts
+        return reading.metadata
 
-    facts = cache.recall_files(files, ["text", text_key], check) if files else check()
-    if "unfit" in facts:
-        raise UnfitText(*facts["unfit"])
-    return facts
+    metadata = cache.get_or_compute_for_files(files, ["text", text_key], check) if files else check()
+    if "unfit" in metadata:
+        raise MalformedTextError(*metadata["unfit"])
+    return metadata
 
 
-def tokenise(
+def tokenize(
     files: list[Path], text_key: str | None, text: str, tokenizer: str, vocabulary: Vocabulary, cache: Cache
 ) -> tuple[Shard, int]:
-    """`text` is the checksum from `check_text`. Also returns how many tokens are the unknown token."""
+    """Tokenize files whose checksum from `check_text` is `text`. Also returns the count of unknown tokens."""
 
-    def fill(folder: Path) -> Facts:
-        reading = _Pass(files, text_key)
+    def fill(folder: Path) -> Metadata:
+        reading = _TextReader(files, text_key)
         try:
-            facts = _write(Pair(folder / "tokens"), _encode(reading, tokenizer, vocabulary), vocabulary)
-        except UncuttableText as error:
+            metadata = _write(
+                IndexedFiles(folder / "tokens"), _encode(reading, tokenizer, vocabulary), vocabulary
+            )
+        except UnsplittableTextError as error:
             raise ConfigError(f"in or shortly before {reading.current}, {error}") from None
-        if reading.facts["text"] != text:
+        if reading.metadata["text"] != text:
             raise ConfigError("the files in data.path changed while they were being read. Start again.")
-        return facts | {"first_file": str(files[0].absolute()) if files else None, "tokenizer": tokenizer}
+        return metadata | {"first_file": str(files[0].absolute()) if files else None, "tokenizer": tokenizer}
 
-    folder, facts = cache.entry(key_of(text, vocabulary.digest), fill)
-    return Shard(Pair(folder / "tokens"), facts["tokens"], facts["sha256"]), facts["unknown"]
+    folder, metadata = cache.entry(cache_key(text, vocabulary.digest), fill)
+    return Shard(IndexedFiles(folder / "tokens"), metadata["tokens"], metadata["sha256"]), metadata["unknown"]
 
 
-def _encode(reading: _Pass, tokenizer: str, vocabulary: Vocabulary) -> Iterator[Tokens]:
-    blocks, end = reading.blocks("tokenising"), [] if vocabulary.end is None else [vocabulary.end]
+def _encode(reading: _TextReader, tokenizer: str, vocabulary: Vocabulary) -> Iterator[Tokens]:
+    blocks, end = reading.blocks("tokenizing"), [] if vocabulary.end is None else [vocabulary.end]
     if tokenizer == BYTES:
         return encode_bytes(blocks, end)
     return encode_text(blocks, load_backend(tokenizer), end)
 
 
-def _write(pair: Pair, batches: Iterator[Tokens], vocabulary: Vocabulary) -> Facts:
-    """A sequence is a batch of text, not a document: the builder holds its whole index in memory."""
+def _write(pair: IndexedFiles, batches: Iterator[Tokens], vocabulary: Vocabulary) -> Metadata:
+    """Write an indexed dataset. A sequence is a batch of documents, as the builder's index is in memory."""
     import_quietly(["megatron.core.datasets.indexed_dataset"])
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 

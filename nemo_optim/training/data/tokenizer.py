@@ -1,4 +1,4 @@
-"""Finding, loading and saving the tokenizer that `data.tokenizer` names."""
+"""Finds, loads and saves the tokenizer that `data.tokenizer` names."""
 
 import hashlib
 import os
@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_optim.training.data.cache import Cache, key_of
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.data.cache import Cache, cache_key
+from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.log_filters import turn_telemetry_off
 
 BYTES = "bytes"
@@ -36,20 +36,22 @@ class Vocabulary:
 
 
 def describe_tokenizer(name: str, cache: Cache) -> Vocabulary:
-    """Transformers imports torch, so its answer is kept under the checksums of the tokenizer's files."""
+    """Describe a tokenizer. The result is cached by its files' checksums, since loading it imports torch."""
     if name == BYTES:
         return Vocabulary(BYTES, 256, end=0)
     folder = _find(name)
-    return Vocabulary(**cache.recall(_identity(name, folder), lambda: (asdict(_describe(name)), True)))
+    return Vocabulary(
+        **cache.get_or_compute(_identity(name, folder), lambda: (asdict(_describe(name)), True))
+    )
 
 
 def load_backend(name: str) -> Any:
-    """The `tokenizers.Tokenizer` behind Transformers' own, set to encode a text of any length whole."""
+    """Load the `tokenizers.Tokenizer` behind a Transformers tokenizer, with truncation and padding off."""
     from tokenizers import Tokenizer
 
     backend = getattr(_load(name), "backend_tokenizer", None)
     if backend is None:
-        raise ConfigError(f"data.tokenizer={name} has no form that the tokenizers library runs. {_CHOICES}")
+        raise ConfigError(f"data.tokenizer={name} is not a fast (`tokenizers`) tokenizer. {_CHOICES}")
     backend = Tokenizer.from_str(backend.to_str())
     backend.no_truncation()
     backend.no_padding()
@@ -78,7 +80,7 @@ def _describe(name: str) -> Vocabulary:
     tokenizer, backend = _load(name), load_backend(name)
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     return Vocabulary(
-        digest=key_of(backend.to_str(), end),
+        digest=cache_key(backend.to_str(), end),
         size=max(backend.get_vocab().values()) + 1,
         end=end,
         unknown=None if tokenizer.unk_token_id == end else tokenizer.unk_token_id,
@@ -98,30 +100,25 @@ def _find(name: str) -> Path:
 def _download(name: str) -> Path:
     turn_telemetry_off()
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from huggingface_hub.utils import disable_progress_bars
 
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})
-
+    disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns="*/*", tqdm_class=Silent))
+        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns="*/*"))
     except Exception as error:  # the client's, its HTTP library's and the file system's
         raise ConfigError(
-            f"data.tokenizer={name} is not a folder, and Hugging Face did not give it ({_brief(error)}). "
-            f"{_CHOICES}"
+            f"data.tokenizer={name} is not a folder, and could not be downloaded from Hugging Face "
+            f"({_brief(error)}). {_CHOICES}"
         ) from None
 
 
 def _identity(name: str, folder: Path) -> str:
-    try:
+    with file_errors("data.tokenizer={path}: cannot read {file}: {reason}.", name):
         files = [path for path in sorted(folder.iterdir()) if any(fnmatch(path.name, p) for p in _FILES)]
         sums = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
-    except OSError as error:
-        raise ConfigError(f"data.tokenizer={name}: cannot read {error.filename}: {error.strerror}.") from None
     if not sums.keys() - {"config.json", "tokenizer_config.json"}:
         raise ConfigError(f"data.tokenizer={name} holds no tokenizer.json and no vocabulary. {_CHOICES}")
-    return key_of(sums, version("transformers"), version("tokenizers"))
+    return cache_key(sums, version("transformers"), version("tokenizers"))
 
 
 def _load(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Host names, routes and this machine's network interfaces. Needs no torch."""
+"""Looks up host names, routes and this machine's network interfaces. Imports no torch."""
 
 import ipaddress
 import socket

@@ -1,4 +1,4 @@
-"""The device that `trainer.accelerator` means for a rank, and the checks that a job got what it asked for."""
+"""Picks each rank's device, and checks that a job got the GPUs that it asked for."""
 
 import socket
 from contextlib import suppress
@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.kernels.gpus import count_gpus, machine_has_gpus, why_no_gpu
-from nemo_optim.training.config.layout import check_gpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch import slurm
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.launch.environment import check_gpus
 from nemo_optim.training.launch.rendezvous import exchange
 from nemo_optim.training.launch.world import World
 
@@ -18,7 +18,7 @@ _USE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
 
 
 def pick_device(world: World, accelerator: str = "auto") -> torch.device:
-    """This rank's GPU, or the CPU. A task that SLURM has bound to some GPUs sees only those, from 0."""
+    """Pick this rank's GPU, or the CPU. A task that SLURM has bound to some GPUs numbers them from 0."""
     if accelerator == "cpu" or not (gpus := count_gpus()):
         return torch.device("cpu")
     return torch.device("cuda", world.local_rank % gpus if world.step else world.local_rank)

@@ -1,4 +1,4 @@
-"""Keep dependencies' irrelevant notices out of the output, and nothing else."""
+"""Filters the irrelevant notices of NeMo, megatron-core and Transformers out of the output."""
 
 import importlib
 import logging
@@ -36,13 +36,13 @@ def import_quietly(modules: Iterable[str] = ("nemo.core.optim", "megatron.core.m
     warnings.filterwarnings("ignore", message=f"{_NOISE}|{_RENAMED}")
     # OneLogger's many loggers have no handlers, so their records end up at the handler of last resort.
     if logging.lastResort is not None:
-        logging.lastResort.addFilter(_is_signal)
-    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_signal)
+        logging.lastResort.addFilter(_is_relevant)
+    logging.getLogger("torch.utils.cpp_extension").addFilter(_is_relevant)
     for module in modules:
         importlib.import_module(module)
 
 
-def _is_signal(record: logging.LogRecord) -> bool:
+def _is_relevant(record: logging.LogRecord) -> bool:
     return re.match(_NOISE, record.getMessage()) is None
 
 
@@ -52,3 +52,19 @@ def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
         yield
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Turn off Transformers' progress bars and reports, which every rank would print."""
+    from transformers.utils import logging as hf_logging
+
+    level, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        hf_logging.set_verbosity(level)
+        if bars:
+            hf_logging.enable_progress_bar()

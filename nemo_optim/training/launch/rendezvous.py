@@ -1,4 +1,4 @@
-"""What ranks settle through the store, before they have a process group that could hang."""
+"""Lets ranks agree on things through the store, before they have a process group that could hang."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,7 @@ def exchange(
 
 
 def choose_interface(world: World, store: dist.Store) -> None:
-    """Tell gloo and NCCL where to listen. A user's choice stands wherever a launcher of theirs is in use."""
+    """Tell gloo and NCCL where to listen. Under `torchrun` or `srun`, a user's own choice is kept."""
     if world.size > world.local_size:
         # NCCL finds an interface by itself. gloo, which also carries a GPU run's checkpoints, listens
         # wherever the host name resolves to, and that is often loopback.

@@ -1,4 +1,4 @@
-"""Requests to save and stop, which all ranks honour at the same step boundary. Needs no torch."""
+"""Turns signals and the time limit into a request to save and stop. Imports no torch."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ _WATCH_SECONDS = 0.1
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """A signal that is being ignored, as SIGHUP is under `nohup`, stays ignored."""
+    """Send the stop signals to `handler`. One that is ignored, as SIGHUP is under `nohup`, stays ignored."""
     before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     for number, current in before.items():
         if current != signal.SIG_IGN:
@@ -26,7 +26,7 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 class StopRequest:
-    """What this rank has been asked."""
+    """Records whether this rank has received a stop signal or reached `trainer.max_time`."""
 
     def __init__(self, seconds: float | None) -> None:
         self.signal = 0
@@ -42,8 +42,8 @@ class StopRequest:
         self.signal = number
 
 
-def end_with_parent(parent: int, clean_up: Callable[[], None] = lambda: None) -> None:
-    """A launcher that is killed outright cannot end its ranks, so each watches for that."""
+def exit_with_parent(parent: int, clean_up: Callable[[], None] = lambda: None) -> None:
+    """Exit when the parent process dies, since a launcher that gets SIGKILL cannot end its ranks."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,4 +1,4 @@
-"""The tasks of an `srun` step: their places, their GPUs, and how they find each other. Needs no torch."""
+"""Reads an `srun` step's ranks and GPUs from the environment, and connects its tasks. Imports no torch."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class Step:
     local_rank: int
     node: int
     tasks: tuple[int, ...]
-    """How many run on each node."""
+    """The number of tasks on each node."""
 
     @property
     def hosts_store(self) -> bool:
@@ -38,7 +38,7 @@ class Step:
 
 
 def read_step() -> Step | None:
-    """`None` outside `srun`, in a step of one task, and for a command typed into an `srun --pty` shell.
+    """Read this task's step. None outside `srun`, in a step of one task, and inside an `srun --pty` shell.
 
     A batch script and an `salloc` shell have SLURM_NTASKS too, but only a step's tasks have SLURM_STEP_*.
     """
@@ -65,7 +65,7 @@ def _text(name: str) -> str:
     return os.environ[name]
 
 
-def threads_a_task(step: Step) -> int:
+def threads_per_task(step: Step) -> int:
     shared = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // step.tasks[step.node]
     return max(1, int(os.environ.get("SLURM_CPUS_PER_TASK", shared)))
 
@@ -99,7 +99,7 @@ def why_no_gpu() -> str | None:
 
 
 def expand_hosts(hostlist: str) -> Iterator[str]:
-    """`a[01-02,7],b` gives a01, a02, a7 and b. A container has no `scontrol` to ask."""
+    """Expand `a[01-02,7],b` to a01, a02, a7 and b. A container has no `scontrol` to do it."""
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
         head, bracket, rest = pattern.partition("[")
         if not bracket:
@@ -113,7 +113,7 @@ def expand_hosts(hostlist: str) -> Iterator[str]:
 
 
 def first_node_address(step: Step) -> str:
-    """Where the tasks meet: loopback on one node, else MASTER_ADDR, else the first node's name."""
+    """Find the rendezvous address: loopback on one node, else MASTER_ADDR, else the first node's name."""
     if len(step.tasks) == 1:
         return "127.0.0.1"
     hosts = expand_hosts(_text("SLURM_STEP_NODELIST"))
@@ -130,7 +130,7 @@ def first_node_address(step: Step) -> str:
 
 
 def candidate_ports(step: Step) -> list[int]:
-    """The first node announces its store on the first of these that is free."""
+    """List the ports on which the first node may announce its store. It takes the first that is free."""
     if chosen := os.environ.get("MASTER_PORT"):
         if not (chosen.isdecimal() and 0 < int(chosen) < 2**16):
             raise ConfigError(f"MASTER_PORT={chosen} is not a port. Unset it to have one chosen.")
@@ -139,7 +139,7 @@ def candidate_ports(step: Step) -> list[int]:
 
 
 def listen(address: str, ports: list[int]) -> socket.socket:
-    """A socket on this address alone, at the first port that is free."""
+    """Listen on this address only, at the first of the ports that is free."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     for port in ports:
         try:
@@ -156,8 +156,8 @@ def listen(address: str, ports: list[int]) -> socket.socket:
 def announcing(step: Step, address: str, store_port: int) -> Iterator[None]:
     """Tell whoever connects which step this is and where its store is.
 
-    No port that is computed from a job's number is sure to be free, and a task that took it on trust could
-    join another job. So tasks try several, and believe only the one that gives their own step's name.
+    A port computed from the job's number may be taken by another job, and a task could join that by mistake.
+    So tasks try several ports, and accept only an answer that has their own step's name.
     """
 
     def answer() -> None:
@@ -178,7 +178,7 @@ def announcing(step: Step, address: str, store_port: int) -> Iterator[None]:
 
 
 def find_store(step: Step, address: str, seconds: float) -> int:
-    """The port that the first node announces for this step."""
+    """Wait for the first node to announce this step's store, and return the store's port."""
     deadline, ports = time.monotonic() + seconds, candidate_ports(step)
     while time.monotonic() < deadline:
         for port in ports:

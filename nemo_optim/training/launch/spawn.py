@@ -1,4 +1,4 @@
-"""Start the ranks of `trainer.devices=N` with torch's launcher, and end them all when one fails.
+"""Starts the ranks of `trainer.devices=N` with torch's launcher, and ends them all when one fails.
 
 This is the layer of torch.distributed.elastic that runs `torchrun`'s processes. Its rendezvous is left out,
 because that listens on every interface: these ranks meet through a file in a private folder.
@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
@@ -24,10 +24,9 @@ from torch.distributed.elastic.multiprocessing import (
     start_processes,
 )
 
-from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.launch import worker
 from nemo_optim.training.launch.signals import STOP_SIGNALS, handling_stop_signals
-from nemo_optim.training.launch.worker import CAUSE, JOB
 from nemo_optim.training.launch.world import World
 
 _POLL_SECONDS = 0.1
@@ -41,27 +40,28 @@ _HINTS: dict[int, str] = {
 }
 
 
-def launch(config: Config, devices: int) -> int:
-    """Run one job on new processes. Returns the signal that stopped it early, or 0.
+def spawn(train: Callable[[World], int], devices: int, timeout_minutes: float) -> int:
+    """Call `train`, which must be picklable, in new processes. Returns the signal that stopped them, or 0.
 
     Raises `TrainingError` with the cause if any of them fails.
     """
-    with tempfile.TemporaryDirectory(prefix="nemo-optim-") as name, _borrowed_signals(), _quiet_launcher():
+    logging.getLogger(SubprocessContext.__module__).setLevel(logging.ERROR)  # it warns of each rank it stops
+    with tempfile.TemporaryDirectory(prefix="nemo-optim-") as name:
         folder, received = Path(name), set[int]()
         worlds = [World(rank, devices, rank, devices, folder / "store") for rank in range(devices)]
-        (folder / JOB).write_bytes(pickle.dumps((config, worlds, os.getpid())))
+        (folder / worker.JOB).write_bytes(pickle.dumps((train, worlds, timeout_minutes, os.getpid())))
         with _started(folder, worlds) as ranks:
 
-            def pass_on(number: int) -> None:
+            def forward(number: int) -> None:
                 received.add(number)
                 for handler in ranks.subprocess_handlers.values():
                     handler.proc.send_signal(number)
 
-            with handling_stop_signals(pass_on):
+            with handling_stop_signals(forward):
                 codes = _wait(ranks)
             if not any(codes):
                 return max(received, default=0)
-            ranks.close(signal.SIGKILL)  # The others have done their part, or are stuck in a collective.
+            ranks.close(signal.SIGKILL)  # The others have finished saving, or are stuck in a collective.
             for number in (*STOP_SIGNALS, signal.SIGPIPE):
                 # A rank that has not begun to train has nothing to save, and just dies of the signal.
                 if 128 + number in codes or (number in received and -number in codes):
@@ -71,20 +71,29 @@ def launch(config: Config, devices: int) -> int:
 
 @contextmanager
 def _started(folder: Path, worlds: list[World]) -> Iterator[SubprocessContext]:
-    ignored = [number for number in _SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
-    ranks = start_processes(
-        name="train",
-        entrypoint=sys.executable,
-        args={world.rank: ("-P", "-m", "nemo_optim.training.launch.worker", str(folder)) for world in worlds},
-        envs={world.rank: _environment(world) for world in worlds},
-        logs_specs=DefaultLogsSpecs(str(folder)),
-    )
+    """Run the ranks for the length of a block, and undo torch's takeover of this process's signals."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
     try:
-        for number in ignored:  # torch has taken over even these, which would defeat `nohup`.
-            signal.signal(number, signal.SIG_IGN)
-        yield cast(SubprocessContext, ranks)
+        ranks = start_processes(
+            name="train",
+            entrypoint=sys.executable,
+            args={world.rank: ("-P", "-m", worker.__name__, str(folder)) for world in worlds},
+            envs={world.rank: _environment(world) for world in worlds},
+            logs_specs=DefaultLogsSpecs(str(folder)),
+        )
+        try:
+            for number in (n for n in handlers if handlers[n] == signal.SIG_IGN):  # as under `nohup`
+                signal.signal(number, signal.SIG_IGN)
+            yield cast(SubprocessContext, ranks)
+        finally:
+            ranks.close(signal.SIGTERM, _GRACE_SECONDS)
+    except SignalException as stop:  # what torch's handlers raise
+        if stop.sigval == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        sys.exit(128 + stop.sigval)
     finally:
-        ranks.close(signal.SIGTERM, _GRACE_SECONDS)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _environment(world: World) -> dict[str, str]:
@@ -101,7 +110,7 @@ def _environment(world: World) -> dict[str, str]:
 
 
 def _wait(ranks: SubprocessContext) -> list[int | None]:
-    """The exit codes, once all ranks have finished or one has failed. `None` is a rank that still runs.
+    """Wait until all ranks have finished or one has failed. Returns exit codes, with None for a live rank.
 
     `ranks.wait()` stops the survivors before it answers, and their deaths then look like the first one.
     """
@@ -113,38 +122,11 @@ def _wait(ranks: SubprocessContext) -> list[int | None]:
 
 
 def _cause(folder: Path, codes: list[int | None]) -> str:
-    """A rank that was killed comes first: whatever the others then raise is only its echo."""
+    """Explain a failed job. A killed rank is reported first, since the others' errors follow from it."""
     rank, code = min(((r, c) for r, c in enumerate(codes) if c), key=lambda failure: failure[1])
     if code < 0:
         hint = _HINTS.get(-code, "")
         return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"
-    if (folder / CAUSE).exists():
-        return (folder / CAUSE).read_text(errors="surrogateescape")
+    if (folder / worker.CAUSE).exists():
+        return (folder / worker.CAUSE).read_text(errors="surrogateescape")
     return f"rank {rank} exited with status {code}."
-
-
-@contextmanager
-def _borrowed_signals() -> Iterator[None]:
-    """torch turns signals into exceptions for good. Exit as the signal asks, and restore the handlers."""
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    try:
-        yield
-    except SignalException as stop:
-        if stop.sigval == signal.SIGINT:
-            raise KeyboardInterrupt from None
-        sys.exit(128 + stop.sigval)
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def _quiet_launcher() -> Iterator[None]:
-    """torch logs a warning for each rank that it stops."""
-    logger = logging.getLogger(SubprocessContext.__module__)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -27,12 +27,12 @@ def note_progress(*_: object) -> None:
 @contextmanager
 def warning_of_stalls(timeout_minutes: float) -> Iterator[None]:
     """Warn once if `note_progress` is not called for most of the timeout."""
-    done, patience = threading.Event(), timeout_minutes * 60 * _WARN_AT
+    done, timeout = threading.Event(), timeout_minutes * 60 * _WARN_AT
 
     def watch() -> None:
-        if _stalls(patience, done.wait):
+        if _stalls(timeout, done.wait):
             warn(
-                f"a rank on {socket.gethostname()} has made no progress for {patience:g} s. If it is waiting "
+                f"a rank on {socket.gethostname()} has made no progress for {timeout:g} s. If it is waiting "
                 "for another rank, NCCL will abort the job after "
                 f"trainer.distributed_timeout_minutes={timeout_minutes:g}. If that rank is only slow, raise "
                 "the timeout. If not, run with NCCL_DEBUG=INFO and look for the rank whose log stops first."
@@ -48,9 +48,9 @@ def warning_of_stalls(timeout_minutes: float) -> Iterator[None]:
         thread.join()
 
 
-def _stalls(patience: float, wait: Callable[[float], bool]) -> bool:
-    """Return True once the last progress is `patience` seconds old, or False if `wait` is cut short."""
-    while (left := _last_progress + patience - time.monotonic()) > 0:
+def _stalls(timeout: float, wait: Callable[[float], bool]) -> bool:
+    """Return True once the last progress is `timeout` seconds old, or False if `wait` is cut short."""
+    while (left := _last_progress + timeout - time.monotonic()) > 0:
         if wait(left):
             return False
     return True

@@ -1,30 +1,26 @@
-"""This process's place among the ranks of a job, as a launcher's variables give it. Needs no torch."""
+"""Reads this process's rank and world size from a launcher's variables. Imports no torch."""
 
-import fcntl
-import hashlib
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.launch.slurm import Step, read_step, threads_a_task
+from nemo_optim.training.launch.slurm import Step, read_step, threads_per_task
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
 class World:
-    """By default, a process that trains alone. `local` counts within one node."""
+    """A process's rank in its job. The default is a process that trains alone. `local` means on its node."""
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     store_file: Path | None = None
-    """Where the ranks meet, if not at MASTER_ADDR."""
+    """The file for the rendezvous, if that is not at MASTER_ADDR."""
     step: Step | None = None
     """Set if `srun` started the ranks itself."""
 
@@ -36,14 +32,14 @@ class World:
 
 
 def read_world() -> World | None:
-    """The world that `torchrun` or `srun` has set up, or `None` if no launcher started this process.
+    """Read the world that `torchrun` or `srun` has set up. None if no launcher started this process.
 
     Under `srun` this also sets the variables that `torchrun` would have, for all code that reads those.
     """
     if step := srun_step():
         place = step.rank, sum(step.tasks), step.local_rank, step.tasks[step.node]
         os.environ.update(zip(_VARIABLES, map(str, place), strict=True))
-        os.environ.setdefault("OMP_NUM_THREADS", str(threads_a_task(step)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_task(step)))
         return World(*place, step=step)
     size = os.environ.get("WORLD_SIZE")
     if not size or (size == "1" and "LOCAL_WORLD_SIZE" not in os.environ):
@@ -61,7 +57,7 @@ def read_world() -> World | None:
 
 
 def srun_step() -> Step | None:
-    """The step whose tasks are the ranks. `None` if there is none, or its tasks are launchers of their own.
+    """Read the `srun` step whose tasks are the ranks. None if there is none, or if its tasks are launchers.
 
     Job scripts and container hooks may copy SLURM's numbers into RANK and WORLD_SIZE, to no effect.
     """
@@ -77,36 +73,3 @@ def is_first_rank() -> bool:
         if step := srun_step():
             return step.rank == 0
     return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
-
-
-@contextmanager
-def first_to_say(topic: str) -> Iterator[bool]:
-    """True on the first of this node's ranks to raise a topic. The others wait here until it has spoken.
-
-    Leaving it to rank 0 would lose what only another rank knows, and a launcher may kill rank 0 before it has
-    printed an error that all ranks share. So the ranks claim a file in a folder that they share, which needs
-    no process group.
-    """
-    folder = _claims_folder()
-    if folder is None:
-        yield True
-        return
-    name = hashlib.sha256(topic.encode(errors="replace")).hexdigest()
-    with (folder / name).open("a") as claim:
-        fcntl.flock(claim, fcntl.LOCK_EX)
-        yield claim.seek(0, os.SEEK_END) == 0
-        claim.write("said\n")
-
-
-def _claims_folder() -> Path | None:
-    """The one that torch's launchers make. `srun` makes none, so its tasks make a private one themselves."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # <attempt>/<local rank>/error.json
-    if error_file.parent.name == os.environ.get("LOCAL_RANK") and error_file.parent.is_dir():
-        return error_file.parents[1]
-    with suppress(ConfigError, OSError):  # Better said twice than not at all.
-        if (step := srun_step()) and step.tasks[step.node] > 1:
-            folder = Path(tempfile.gettempdir(), f"nemo-optim-said-{step.name}-{step.node}")
-            folder.mkdir(mode=0o700, exist_ok=True)
-            if folder.lstat().st_uid == os.getuid():
-                return folder
-    return None

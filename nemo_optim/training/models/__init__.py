@@ -1,1 +1,1 @@
-"""Models in from Transformers, and out to it."""
+"""Builds the GPT, describes how it is sharded, and converts its weights from and to Hugging Face's."""

@@ -1,6 +1,7 @@
-"""megatron-core assumes CUDA in a few places. For the length of a CPU run, this points them at the CPU.
+"""Adapts megatron-core to a CPU. It assumes CUDA in a few places, so its own view of `torch` is patched.
 
-Only megatron-core's own view of `torch` changes. Every other caller sees torch as it is.
+Only this file uses private names of megatron-core and torch. They have no public name for the default RNG
+tracker, no switch for the embedding's initial all-reduce, and no public test for a CPU's bf16 instructions.
 """
 
 import sys
@@ -8,8 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import random
 
 
@@ -24,7 +27,7 @@ class _Overlay:
 
 
 class _CpuRngTracker(random.CudaRNGStatesTracker):
-    """megatron-core's named random streams, on the CPU's generator."""
+    """megatron-core's RNG tracker, using the CPU's generator."""
 
     def add(self, name: str, seed: int) -> None:
         self.set_states({**self.get_states(), name: torch.Generator().manual_seed(seed).get_state()})
@@ -61,13 +64,21 @@ def megatron_on_cpu() -> Iterator[None]:
     factories = {name: _on_cpu(getattr(torch, name)) for name in ("empty", "zeros", "ones", "tensor")}
     overlay = _Overlay(torch, cuda=cuda, **factories)
     with ExitStack() as stack:
-
-        def replace(module: ModuleType, name: str, value: object) -> None:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron.core") and vars(module).get("torch") is torch:
-                replace(module, "torch", overlay)
-        replace(random, "CudaRNGStatesTracker", _CpuRngTracker)
+                stack.enter_context(patch.object(module, "torch", overlay))
+        stack.enter_context(patch.object(random, "CudaRNGStatesTracker", _CpuRngTracker))
         yield
+
+
+class GPTWithoutEmbeddingSync(GPTModel):
+    """Skips megatron-core's initial all-reduce of the tied embedding, which needs a GPU. We fill both."""
+
+    def _is_in_embd_group(self) -> bool:
+        return False
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

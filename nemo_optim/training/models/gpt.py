@@ -1,9 +1,9 @@
-"""megatron-core's `GPTModel` in GPT-2's architecture, with initial weights that depend on the seed alone."""
+"""Builds megatron-core's `GPTModel` as a GPT-2, with initial weights that depend only on the seed."""
 
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,24 +16,27 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from nemo_optim.training.architecture import Architecture
-from nemo_optim.training.config.schema import ModelConfig
-from nemo_optim.training.launch.environment import changed
-from nemo_optim.training.models.sharding import find_places
+from nemo_optim.training.config.pretrained import Architecture
+from nemo_optim.training.config.schema import PRECISIONS, ModelConfig
+from nemo_optim.training.launch.environment import set_env
+from nemo_optim.training.launch.process_groups import all_reduce_max
+from nemo_optim.training.models.compat import GPTWithoutEmbeddingSync, has_native_bf16
+from nemo_optim.training.models.sharding import shard_specs
 
+DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
 INIT_STD = 0.02
 _VOCAB_UNIT = 128
 """The vocabulary is padded to a multiple of this, which suits a GPU's matrix products."""
 _TE_ATTENTION_SWITCHES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
 
 
-class _PaddedGPT(GPTModel):
-    """The rows that pad the vocabulary are never predicted, so they change no loss and stay at zero."""
+class _PaddedGPT(GPTWithoutEmbeddingSync):
+    """A GPT with a padded vocabulary. The padding is never predicted, so it changes no loss and stays 0."""
 
     def __init__(self, config: TransformerConfig, architecture: Architecture, **options: Any) -> None:
         unit = math.lcm(_VOCAB_UNIT, config.tensor_model_parallel_size)
         # megatron-core insists on its own values for these, although our attention is torch's.
-        with changed(dict.fromkeys(_TE_ATTENTION_SWITCHES)):
+        with set_env(dict.fromkeys(_TE_ATTENTION_SWITCHES)):
             super().__init__(
                 config,
                 vocab_size=math.ceil(architecture.vocab_size / unit) * unit,
@@ -43,13 +46,9 @@ class _PaddedGPT(GPTModel):
             )
         self.architecture = architecture
 
-    def _is_in_embd_group(self) -> bool:
-        """Both stages fill the tied embedding, so megatron-core need not copy it across, on a GPU."""
-        return False
-
     def compute_language_model_loss(self, labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         first = parallel_state.get_tensor_model_parallel_rank() * logits.size(-1)
-        # Autograd need not know, and would copy all the logits' gradient: at minus infinity it is 0 anyway.
+        # Bypass autograd, which would copy the logits' gradient. At minus infinity that gradient is 0 anyway.
         logits.data[..., max(0, self.architecture.vocab_size - first) :] = -math.inf
         return super().compute_language_model_loss(labels, logits)
 
@@ -59,7 +58,7 @@ class _LayerNorm(torch.nn.LayerNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps)
-        for param in self.parameters():  # Each rank then sees only its part of the sequence.
+        for param in self.parameters():  # With sequence parallelism, their gradients need summing.
             vars(param)["sequence_parallel"] = config.sequence_parallel
 
 
@@ -100,10 +99,18 @@ def _activation(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
     return get_activation(name).forward
 
 
+def resolve_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Choose the weights' dtype. `auto` is bf16 if every rank's device supports it natively, else fp32."""
+    if precision != "auto":
+        return DTYPES[PRECISIONS[precision]]
+    (emulated,) = all_reduce_max([not has_native_bf16(device)], device)
+    return torch.float32 if emulated else torch.bfloat16
+
+
 def build_model(
     shape: ModelConfig, architecture: Architecture, dtype: torch.dtype, device: torch.device
 ) -> GPTModel:
-    """This rank's part of the model, on the device. Its weights are drawn unless they are to be loaded."""
+    """Build this rank's part of the model. Its weights are random, or zero if they are to be loaded."""
     config = TransformerConfig(
         num_layers=shape.num_layers,
         hidden_size=shape.hidden_size,
@@ -122,7 +129,7 @@ def build_model(
         fp16=dtype == torch.float16,
         bf16=dtype == torch.bfloat16,
         use_cpu_initialization=True,
-        init_method=torch.nn.init.zeros_,  # `_initialise` draws the matrices.
+        init_method=torch.nn.init.zeros_,  # `_initialize` draws the matrices.
         output_layer_init_method=torch.nn.init.zeros_,
         embedding_init_method=torch.nn.init.zeros_,
     )
@@ -140,24 +147,36 @@ def build_model(
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
     if shape.init_from is None:
-        _initialise(model, shape)
+        _initialize(model, shape)
     return model.to(device=device, dtype=dtype)
 
 
 @torch.no_grad()
-def _initialise(model: GPTModel, shape: ModelConfig) -> None:
-    """Draw each matrix whole, from a stream named after it, and keep this rank's slice.
+def _initialize(model: GPTModel, shape: ModelConfig) -> None:
+    """Draw each full matrix from a generator seeded by its name, and keep this rank's shard.
 
     Neither the order of construction nor the parallel layout can then change a weight.
     """
-    for param, place in find_places(model).items():
+    for param, spec in shard_specs(model).items():
         if param.dim() < 2:
             continue
-        layer = [int(number) for number in re.findall(r"\.(\d+)\.", place.name)]
-        stream = " ".join([str(shape.seed), re.sub(r"\.\d+\.", ".", place.name), str(layer)])
+        layer = [int(number) for number in re.findall(r"\.(\d+)\.", spec.name)]
+        stream = " ".join([str(shape.seed), re.sub(r"\.\d+\.", ".", spec.name), str(layer)])
         seed = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:8])
-        whole = torch.randn(place.whole, generator=torch.Generator().manual_seed(seed))
+        full = torch.randn(spec.global_shape, generator=torch.Generator().manual_seed(seed))
         # As in GPT-2, the two projections of each layer that add to the residual stream start smaller.
-        residual = place.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        residual = spec.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
         std = INIT_STD / math.sqrt(2 * shape.num_layers) if residual else INIT_STD
-        param.copy_(place.part_of(whole) * std)
+        param.copy_(spec.shard_of(full) * std)
+
+
+def forward_step(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Tensor, Callable[..., Any]]:
+    samples = next(batches)
+    tokens, labels = samples[:, :-1], samples[:, 1:]
+    positions = torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
+    return model(tokens, positions, attention_mask=None, labels=labels), _mean_loss
+
+
+def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    loss = token_losses.mean()
+    return loss, loss.detach().clone()  # The schedule divides the first of these in place.

@@ -1,4 +1,4 @@
-"""One GPT-2 tensor in megatron-core's form and in Transformers'."""
+"""Converts GPT-2's tensors between megatron-core and Transformers. Every `name` is megatron-core's."""
 
 import re
 
@@ -28,7 +28,7 @@ def transformers_name(name: str) -> str:
 
 
 def from_transformers(name: str, tensor: Tensor, heads: int) -> Tensor:
-    """`name` is megatron-core's, here and below."""
+    """Convert a full tensor from Transformers' layout to megatron-core's."""
     return _regroup(name, _transpose(name, tensor), 3, heads)
 
 
@@ -37,12 +37,12 @@ def to_transformers(name: str, tensor: Tensor, heads: int) -> Tensor:
 
 
 def _transpose(name: str, tensor: Tensor) -> Tensor:
-    """Transformers' GPT-2 stores a layer's matrices with their inputs first."""
+    """Transpose a linear layer's weight, which Transformers' GPT-2 stores as [inputs, outputs]."""
     return tensor.t() if ".linear_" in name else tensor
 
 
 def _regroup(name: str, tensor: Tensor, outer: int, inner: int) -> Tensor:
-    """Transformers has all queries, all keys, then all values. megatron-core has the three head by head."""
+    """Reorder a QKV tensor. Transformers has all Q, all K, then all V; megatron-core interleaves by head."""
     if ".linear_qkv." not in name:
         return tensor
     return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)

@@ -1,4 +1,4 @@
-"""Estimates whether a rank has room for whole gradients beside its share of the optimizer's state.
+"""Estimates whether a rank has room for unsharded gradients beside its shard of the optimizer's state.
 
 The estimate uses only the settings and the size of the device, never the memory that happens to be free. A
 resumed run therefore decides as the first run did, and adds up its gradients in the same order.
@@ -7,11 +7,11 @@ resumed run therefore decides as the first run did, and adds up its gradients in
 import os
 
 import torch
-import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.training.config.schema import Config, ModelConfig
+from nemo_optim.training.launch.process_groups import all_reduce_max
 
 _USABLE = 0.75
 """The rest is left for communication buffers, the allocator's waste and the error of the estimate."""
@@ -19,21 +19,19 @@ _STATE_BYTES = 12
 """Per parameter, at most: two moments and a master."""
 
 
-def whole_gradients_fit(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
-    """Whether they fit on every rank. Collective."""
+def unsharded_gradients_fit(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
+    """Decide whether unsharded gradients fit on every rank. Collective."""
     weight, count = next(model.parameters()), sum(param.numel() for param in model.parameters())
     grad = optimizer.grad_sync_dtype.itemsize
-    whole_gradient, sharded = max(grad, weight.itemsize), (grad + _STATE_BYTES) / optimizer.distributed_size
-    per_parameter = weight.itemsize + whole_gradient + sharded
+    unsharded, sharded = max(grad, weight.itemsize), (grad + _STATE_BYTES) / optimizer.distributed_size
+    per_parameter = weight.itemsize + unsharded + sharded
     needed = count * per_parameter + activation_bytes(config.model, model.vocab_size, weight.itemsize)
-    fits = needed <= _USABLE * device_bytes(weight.device, config.trainer.devices or 1)
-    everywhere = torch.tensor(int(fits), device=weight.device)
-    dist.all_reduce(everywhere, dist.ReduceOp.MIN)
-    return bool(everywhere)
+    usable = _USABLE * device_bytes(weight.device, config.trainer.devices or 1)
+    return not all_reduce_max([needed > usable], weight.device)[0]
 
 
 def activation_bytes(shape: ModelConfig, vocab_size: int, itemsize: int) -> float:
-    """What one rank keeps for the backward pass, by the count of Korthikanti et al. (arXiv:2205.05198).
+    """Estimate one rank's activation memory, following Korthikanti et al. (arXiv:2205.05198).
 
     A layer keeps 17 numbers per token and unit of width. Tensor parallelism splits 12 of them, and sequence
     parallelism the rest. A pipeline's first stage holds as many micro-batches as there are stages, which
@@ -46,7 +44,7 @@ def activation_bytes(shape: ModelConfig, vocab_size: int, itemsize: int) -> floa
 
 
 def device_bytes(device: torch.device, local_ranks: int) -> int:
-    """A GPU's memory, or one rank's share of the machine's."""
+    """Return a GPU's memory, or one rank's share of the machine's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_ranks

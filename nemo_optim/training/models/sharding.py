@@ -1,4 +1,4 @@
-"""Where each of this rank's parameters lies in the model that no parallelism has split."""
+"""Locates each of this rank's parameters in the full model, before tensor and pipeline parallelism."""
 
 import re
 from collections.abc import Iterator
@@ -10,47 +10,48 @@ from torch import Tensor
 
 from nemo_optim.checkpoint.dcp import Chunk, split_into_chunks
 
-_BY_TOKEN = ("embedding.word_embeddings.weight", "output_layer.weight")
+_VOCAB_PARALLEL = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
-class Place(NamedTuple):
+class ShardSpec(NamedTuple):
     name: str
-    shape: tuple[int, ...]
-    whole: tuple[int, ...]
+    local_shape: tuple[int, ...]
+    global_shape: tuple[int, ...]
     """Without the rows that pad the vocabulary, whose number depends on the layout."""
-    corner: tuple[int, ...]
+    global_offset: tuple[int, ...]
 
-    def blocks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Chunk]:
-        """For a run of elements of this rank's part, or of state that is shaped like it."""
-        for within, box in split_into_chunks(self.shape, start, flat):
-            corner = [outer + inner for outer, inner in zip(self.corner, within, strict=True)]
-            if (rows := self.whole[0] - corner[0]) > 0:
-                yield Chunk(f"{role}/{self.name}", self.whole, corner, box[:rows])
+    def chunks(self, role: str, flat: Tensor, start: int = 0) -> Iterator[Chunk]:
+        """Cut flat data, from element `start` of this shard, into checkpoint chunks named `role/name`."""
+        for within, data in split_into_chunks(self.local_shape, start, flat):
+            global_offset = [outer + inner for outer, inner in zip(self.global_offset, within, strict=True)]
+            if (rows := self.global_shape[0] - global_offset[0]) > 0:
+                yield Chunk(f"{role}/{self.name}", self.global_shape, global_offset, data[:rows])
 
-    def part_of(self, whole: Tensor) -> Tensor:
-        """A copy of this rank's part of an unsplit tensor, padded with zeros."""
-        inside = whole[tuple(slice(at, at + size) for at, size in zip(self.corner, self.shape, strict=True))]
-        part = whole.new_zeros(self.shape)
+    def shard_of(self, full: Tensor) -> Tensor:
+        """Copy this rank's shard out of a full tensor, padding it with zeros."""
+        bounds = zip(self.global_offset, self.local_shape, strict=True)
+        inside = full[tuple(slice(start, start + size) for start, size in bounds)]
+        part = full.new_zeros(self.local_shape)
         part[: len(inside)] = inside
         return part
 
 
-def find_places(model: GPTModel) -> dict[Tensor, Place]:
+def shard_specs(model: GPTModel) -> dict[Tensor, ShardSpec]:
     shards = {
         s.data.data_ptr(): s for s in model.sharded_state_dict().values() if isinstance(s, ShardedTensor)
     }
-    places = {}
+    specs = {}
     for name, param in model.named_parameters():
         shard = shards[param.data_ptr()]
         stacked = shard.prepend_axis_num  # megatron-core stacks the layers along a first axis
         if stacked:
             name = re.sub(r"(?<=layers\.)\d+", str(int(shard.global_offset[0])), name, count=1)
         elif getattr(param, "shared", False):
-            name = shard.key  # that of the first copy
-        whole, corner = (
+            name = shard.key  # a tied weight takes the name of its first copy
+        global_shape, global_offset = (
             tuple(map(int, axes[stacked:])) for axes in (shard.global_shape, shard.global_offset)
         )
-        if name in _BY_TOKEN:
-            whole = (model.architecture.vocab_size, *whole[1:])
-        places[param] = Place(name, tuple(param.shape), whole, corner)
-    return places
+        if name in _VOCAB_PARALLEL:
+            global_shape = (model.architecture.vocab_size, *global_shape[1:])
+        specs[param] = ShardSpec(name, tuple(param.shape), global_shape, global_offset)
+    return specs

@@ -1,1 +1,1 @@
-"""Seeing a run: TensorBoard, Weights & Biases, the picture and the summary. Nothing here needs torch."""
+"""Reports on a run: the banner, metrics, loggers, plot and summary. `nemo-optim report` needs no torch."""

@@ -1,4 +1,4 @@
-"""What a run folder says about its steps. The run may be live, or have been killed in mid-line."""
+"""Reads the logged steps of a run folder. The run may be live, or have been killed in mid-line."""
 
 import json
 from collections import Counter
@@ -12,10 +12,11 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.keys import flatten
+from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.paths import METRICS, RESUMES
+from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.reporting.metrics import METRICS, RESUMES
 
 Column = NDArray[np.float64]
 _FIELDS = ("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "val_loss")
@@ -24,7 +25,7 @@ _MOST_DIFFERENCES = 3
 
 @dataclass
 class History:
-    """One entry a logged step in each column, with NaN where there is no finite number."""
+    """A run's metrics as columns, with one entry per logged step and NaN where there is no finite number."""
 
     name: str
     step: Column
@@ -50,7 +51,7 @@ class History:
 
 
 def find_runs(paths: Iterable[Path]) -> dict[Path, str]:
-    """Each run's folder, and a name that no other has. A folder of runs, such as a sweep, gives all."""
+    """Map each run's folder to a unique name. A folder of runs, such as a sweep's, gives all of them."""
     folders: list[Path] = []
     for path in (path.expanduser() for path in paths):
         if path.name == METRICS and path.is_file():
@@ -67,11 +68,11 @@ def find_runs(paths: Iterable[Path]) -> dict[Path, str]:
     unique = {folder.resolve(): folder for folder in folders}
     depth = dict.fromkeys(unique, 1)
     while True:
-        names = {whole: str(Path(*whole.parts[-depth[whole] :])) for whole in unique}
+        names = {full: str(Path(*full.parts[-depth[full] :])) for full in unique}
         counts = Counter(names.values())
         if len(counts) == len(names):
-            return {unique[whole]: name for whole, name in names.items()}
-        depth = {whole: depth[whole] + (counts[name] > 1) for whole, name in names.items()}
+            return {unique[full]: name for full, name in names.items()}
+        depth = {full: depth[full] + (counts[name] > 1) for full, name in names.items()}
 
 
 def _in_job_order(name: str) -> tuple[int, str]:
@@ -94,7 +95,7 @@ def read_history(folder: Path, name: str) -> History:
 
 
 def add_differences(runs: list[History]) -> None:
-    """A sweep's folders are named by digests, so add to each name the few settings that set its run apart."""
+    """Add to each run's name the few settings that set it apart, since a sweep names folders by hash."""
     settings = [flatten(run.config) if isinstance(run.config, dict) else {} for run in runs]
     shared = [key for key in settings[0] if all(key in other for other in settings)]
     keys = [key for key in shared if any(other[key] != settings[0][key] for other in settings)]
@@ -105,10 +106,8 @@ def add_differences(runs: list[History]) -> None:
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
-    try:
+    with file_errors("cannot read {file}: {reason}.", path):
         lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     rows, broken = {}, []
     for number, line in enumerate(lines, 1):
         try:
@@ -128,10 +127,7 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
 def _latest_config(folder: Path) -> Any:
     with suppress(OSError, ValueError, yaml.YAMLError):
         return yaml.load((folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    for manifest in sorted(folder.glob("checkpoints/step_*[0-9]/checkpoint.json"), reverse=True):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return json.loads(manifest.read_bytes())["config"]
-    return None
+    return CheckpointStore(folder).peek("config")
 
 
 def _limit(config: Any) -> float:

@@ -1,25 +1,24 @@
-"""A run's own record: its steps in `metrics.jsonl`, and its earlier settings in `resumes.jsonl`."""
+"""Writes a run's steps to `metrics.jsonl`, and its earlier settings to `resumes.jsonl`."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nemo_optim.checkpoint.atomic import replace_text
-from nemo_optim.training.errors import TrainingError
+from nemo_optim.training.config.paths import METRICS, RESUMES
+from nemo_optim.training.errors import TrainingError, file_errors
 
-# In the run folder.
-METRICS, RESUMES = "metrics.jsonl", "resumes.jsonl"
-EVENTS, PICTURE, WANDB_ID = "tensorboard", "report.png", "wandb_id"
+_writing = partial(file_errors, "cannot write {path}: {reason}. Checkpoints are intact.", kind=TrainingError)
 
 
 @dataclass
-class Record:
+class StepMetrics:
     """One step's line of `metrics.jsonl`. `lr` and `loss_scale` are the values that the step used."""
 
     step: int
@@ -36,7 +35,7 @@ class Record:
         return json.dumps({key: value if math.isfinite(value) else None for key, value in fields.items()})
 
     def as_scalars(self) -> dict[str, float]:
-        """For a logger's charts, which have no use for what is not finite."""
+        """Return the finite values, for a logger's charts."""
         fields = {key: value for key, value in asdict(self).items() if key != "step" and value is not None}
         return {key: float(value) for key, value in fields.items() if math.isfinite(value)}
 
@@ -53,7 +52,7 @@ class Record:
 
 
 class MetricsFile:
-    """Holds each step once. Unlike another logger's, a failure here stops the run."""
+    """Writes each step once, even across resumes. Unlike a logger's, a failure here stops the run."""
 
     def __init__(self, folder: Path, done: int) -> None:
         self._path = folder / METRICS
@@ -62,7 +61,7 @@ class MetricsFile:
                 replace_text(self._path, _lines_until(done, self._path))  # the rest will be run again
             self._file = self._path.open("a", buffering=1)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StepMetrics) -> None:
         with _writing(self._path):
             self._file.write(record.as_json() + "\n")
 
@@ -75,24 +74,16 @@ class MetricsFile:
             self._file.close()
 
 
-def note_resume(folder: Path, step: int, config: dict[str, Any]) -> None:
-    """Keep the settings that led up to a checkpoint, as `config.yaml` now holds those that follow it."""
+def record_resume(folder: Path, step: int, config: dict[str, Any]) -> None:
+    """Record the settings that a checkpoint was trained with, since a resume overwrites `config.yaml`."""
     path = folder / RESUMES
     with _writing(path):
         earlier = _lines_until(step - 1, path) if path.exists() else ""
         replace_text(path, earlier + json.dumps({"step": step, "config": config}) + "\n")
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TrainingError(f"cannot write {path}: {error.strerror}. Checkpoints are whole.") from None
-
-
 def _lines_until(step: int, path: Path) -> str:
-    """A kill may have left half of the last line."""
+    """Return a file's complete lines up to a step. A kill may have left half of the last line."""
 
     def stays(line: str) -> bool:
         match = re.match(r'\{"step": (\d+),.*\}\n', line)

@@ -1,30 +1,30 @@
-"""A run in a few lines, and the picture that goes with them."""
+"""Summarizes runs in a few lines, and implements `nemo-optim report`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from nemo_optim.training.config.paths import PLOT
 from nemo_optim.training.launch.console import table
 from nemo_optim.training.reporting.history import History, add_differences, find_runs, read_history
-from nemo_optim.training.reporting.metrics import PICTURE
 from nemo_optim.training.reporting.plot import check_output, draw
 
 
 def report(paths: list[Path], output: Path | None) -> str:
-    """Draw runs into one picture, and return their summaries."""
+    """Plot runs together, and return their summaries."""
     runs = find_runs(paths)
     if output is None:
         output = next(iter(runs)) if len(runs) == 1 else Path()
-    output = check_output(output / PICTURE if output.is_dir() else output)
+    output = check_output(output / PLOT if output.is_dir() else output)
     histories = [read_history(folder, name) for folder, name in runs.items()]
     add_differences(histories)
     draw(histories, output)
-    tables = [table([("run", run.name), ("steps", _steps(run)), *summarise(run)]) for run in histories]
+    tables = [table([("run", run.name), ("steps", _steps(run)), *summarize(run)]) for run in histories]
     return ("\n" if len(runs) == 1 else "\n\n").join([*tables, table([("picture", str(output))])])
 
 
-def summarise(run: History) -> list[tuple[str, str]]:
+def summarize(run: History) -> list[tuple[str, str]]:
     parts = {
         "loss": _loss(run),
         "validation": _validation(run),

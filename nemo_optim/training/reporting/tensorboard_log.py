@@ -1,23 +1,21 @@
-"""TensorBoard's event files, with the same steps as `metrics.jsonl`.
+"""Writes TensorBoard's event files, with the same steps as `metrics.jsonl`.
 
-TensorBoard's own writer would import TensorFlow where that is installed, and its queue dies with a kill.
+TensorBoard's own writer would import TensorFlow where that is installed, and a kill loses its queue.
 """
 
 import os
-import struct
 import time
+from contextlib import suppress
 from pathlib import Path
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-from nemo_optim.training.reporting.metrics import EVENTS, Record
+from nemo_optim.training.config.paths import EVENTS
+from nemo_optim.training.reporting.metrics import StepMetrics
 
 _NAME = "events.out.tfevents.{}.nemo-optim"
-_HEADER, _FOOTER = struct.Struct("<Q4x"), 4
-"""A record is its length, a checksum, the event, and another checksum."""
+_FRAMING_BYTES = 16  # a record's length and its two checksums
 
 
-class EventLog:
+class TensorBoardLogger:
     def __init__(self, run_folder: Path, done: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -35,7 +33,7 @@ class EventLog:
         # For a TensorBoard that is running, and has already read the steps that were just dropped.
         self._write(step=done + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StepMetrics) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in record.as_scalars().items()]
         self._write(step=record.step, summary={"value": values})
 
@@ -47,17 +45,13 @@ class EventLog:
 
 
 def _drop_steps_after(done: int, path: Path) -> None:
-    """Not every reader heeds the mark of a restart. A kill may also have left half of the last record."""
+    """Truncate a file after step `done`, or at a partial record. Some readers ignore `SessionLog.START`."""
     from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
 
-    data, kept = path.read_bytes(), 0
-    while (start := kept + _HEADER.size) <= len(data):
-        end = start + _HEADER.unpack_from(data, kept)[0]
-        try:
-            if end == start or end + _FOOTER > len(data) or Event.FromString(data[start:end]).step > done:
-                break
-        except DecodeError:
-            break
-        kept = end + _FOOTER
-    if kept < len(data):
-        os.truncate(path, kept)
+    reader, size = pywrap_tensorflow.PyRecordReader_New(str(path)), 0
+    with suppress(errors.OutOfRangeError, errors.DataLossError):
+        while reader.GetNext() or Event.FromString(reader.record()).step <= done:
+            size += len(reader.record()) + _FRAMING_BYTES
+    if size < path.stat().st_size:
+        os.truncate(path, size)

@@ -1,4 +1,4 @@
-"""Weights & Biases, set up by NeMo's keys. Those are the arguments of Lightning's `WandbLogger`."""
+"""Logs to Weights & Biases, configured by NeMo's keys, which are the arguments of Lightning's logger."""
 
 import inspect
 import os
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from nemo_optim.checkpoint.atomic import replace_text
+from nemo_optim.training.config.paths import WANDB_ID
 from nemo_optim.training.config.schema import Config, ExpManagerConfig
 from nemo_optim.training.errors import ConfigError, suggest
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.log_filters import turn_telemetry_off
-from nemo_optim.training.reporting.metrics import WANDB_ID, Record
+from nemo_optim.training.reporting.metrics import StepMetrics
 
 _KEY = "exp_manager.wandb_logger_kwargs"
 _LIGHTNING_KEYS = ("save_dir", "version", "offline", "log_model", "prefix")
@@ -31,7 +32,7 @@ def check_wandb(settings: ExpManagerConfig) -> None:
         warn(f"{_KEY} has no effect without exp_manager.create_wandb_logger=true.")
 
 
-class WandbLog:
+class WandbLogger:
     def __init__(self, config: Config, folder: Path, resumed: bool) -> None:
         options, settings = _read_options(config.exp_manager)
         import wandb
@@ -39,7 +40,7 @@ class WandbLog:
         prefix = options.pop("prefix", "")
         self._prefix = f"{prefix}-" if prefix else ""
         shown = asdict(config)
-        del shown["exp_manager"]["wandb_logger_kwargs"]  # it may hold a key
+        del shown["exp_manager"]["wandb_logger_kwargs"]  # it may hold an API key
         options["config"] = shown | options.get("config", {})
         defaults = {"project": "nemo-optim", "name": folder.resolve().name}
         options |= {key: value for key, value in defaults.items() if not getattr(settings, _SETTINGS[key])}
@@ -47,8 +48,8 @@ class WandbLog:
         for key, value in {"dir": folder, "allow_val_change": True, "reinit": "create_new"}.items():
             options.setdefault(key, value)
         # The other ranks wait for this one, so a lost connection must not hold up the end for long.
-        patience = min(120.0, config.trainer.distributed_timeout_minutes * 30)
-        ours = {"console": "off", "finish_timeout": patience} | (_NO_PROBES if _is_local(settings) else {})
+        timeout = min(120.0, config.trainer.distributed_timeout_minutes * 30)
+        ours = {"console": "off", "finish_timeout": timeout} | (_NO_PROBES if _is_local(settings) else {})
         options["settings"] = ours | options.get("settings", {})
         try:
             if resumed and (folder / WANDB_ID).exists():
@@ -69,7 +70,7 @@ class WandbLog:
                 f"+{_KEY}.offline=true."
             ) from None
 
-    def add(self, record: Record) -> None:
+    def add(self, record: StepMetrics) -> None:
         if record.step >= self._next:  # A server refuses the steps that it has from before a kill.
             scalars = {self._prefix + key: value for key, value in record.as_scalars().items()}
             self._run.log(scalars, step=record.step, commit=True)
@@ -84,7 +85,7 @@ class WandbLog:
 
 
 def _read_options(manager: ExpManagerConfig) -> tuple[dict[str, Any], Any]:
-    """The arguments for `wandb.init`, with any `prefix`, and the settings that they add up to."""
+    """Check the options. Returns the arguments for `wandb.init`, with any `prefix`, and wandb's settings."""
     turn_telemetry_off()
     try:
         import wandb
@@ -101,7 +102,7 @@ def _read_options(manager: ExpManagerConfig) -> tuple[dict[str, Any], Any]:
         if not isinstance(value, kind):
             raise ConfigError(f"{_KEY}.{key}={value} must be {words}.")
     options = _in_wandb_terms(options)
-    settings = _settle(options)
+    settings = _resolve_settings(options)
     if not _is_local(settings) and not _has_login(settings):
         raise ConfigError(
             "Weights & Biases has no login here. Run `wandb login`, set WANDB_API_KEY, or log to disk with "
@@ -137,8 +138,8 @@ def _in_wandb_terms(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _settle(options: dict[str, Any]) -> Any:
-    """From wandb's files, then its variables, then the options, as `wandb.init` will."""
+def _resolve_settings(options: dict[str, Any]) -> Any:
+    """Merge wandb's files, then its variables, then the options, as `wandb.init` will."""
     import wandb
 
     settings, source = wandb.Settings(silent=True), "a WANDB_* variable"
@@ -160,7 +161,7 @@ def _is_local(settings: Any) -> bool:
 
 
 def _has_login(settings: Any) -> bool:
-    """`wandb.init` would ask at the terminal, with the other ranks waiting."""
+    """Look for credentials. Without any, `wandb.init` would prompt while the other ranks wait."""
     from requests.utils import get_netrc_auth
 
     return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))

@@ -12,12 +12,11 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.training.checkpoints.run_folder import RunFolder
-from nemo_optim.training.checkpoints.store import Store, read_manifest
+from nemo_optim.training.checkpoints.store import CheckpointStore, read_manifest
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.launch.log_filters import import_quietly
 from nemo_optim.training.launch.signals import StopRequest
-from nemo_optim.training.run import open_trainer, run_in_group
-from tests.training.small import small_config
+from tests.training.small import opened, small_config
 
 CPU = torch.device("cpu")
 FUSED = ("optim=megatron_fused_adam",)
@@ -37,7 +36,7 @@ def configure(folder, layout, *overrides):
 def run_job(config, signal_in_step=None):
     """The last rank alone gets the signal, in the middle of a backward pass. Returns it, and the output."""
     import_quietly()
-    from nemo_optim.training.trainer import Trainer
+    from nemo_optim.training.trainer import Trainer, run
 
     real_step = Trainer.step
 
@@ -54,18 +53,18 @@ def run_job(config, signal_in_step=None):
     ):
         if dist.get_rank() == 0:
             folder.lock_if_present()
-        return run_in_group(config, load_corpus(config), CPU, folder, StopRequest(None)), out.getvalue()
+        return run(config, load_corpus(config), CPU, folder, StopRequest(None)), out.getvalue()
 
 
 def save_again(config, source):
     """Load a checkpoint and save it into the config's folder, with no step between."""
     import_quietly()
-    from nemo_optim.training.checkpoints.saver import Saver
+    from nemo_optim.training.checkpoints.saver import AsyncSaver
     from nemo_optim.training.checkpoints.state import restore
 
-    with open_trainer(config, load_corpus(config), CPU) as trainer:
-        restore(trainer, source, read_manifest(source))
-        saver = Saver(Store(Path(config.exp_manager.explicit_log_dir)), trainer)
+    with opened(config) as trainer:
+        restore(trainer.state, source, read_manifest(source))
+        saver = AsyncSaver(CheckpointStore(Path(config.exp_manager.explicit_log_dir)), trainer.state)
         saver.start()
         saver.wait()
 
@@ -76,7 +75,7 @@ def metrics(folder):
 
 
 def newest(folder):
-    return Store(folder).complete()[0]
+    return CheckpointStore(folder).complete()[0]
 
 
 def tensors(checkpoint, without=("random/", "optimizer/")):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, checksum
+from nemo_optim.training.checkpoints.store import CHECKSUMS, MANIFEST, checksum
 from tests.training.checkpoints.jobs import metrics, newest, write_text
 
 DATA = "__0_0.distcp"
@@ -23,8 +23,8 @@ def contents(folder):
 
 
 def reseal(checkpoint):
-    files = sorted(path for path in checkpoint.iterdir() if path.name != SUMS)
-    (checkpoint / SUMS).write_text("".join(f"{checksum(path)}  {path.name}\n" for path in files))
+    files = sorted(path for path in checkpoint.iterdir() if path.name != CHECKSUMS)
+    (checkpoint / CHECKSUMS).write_text("".join(f"{checksum(path)}  {path.name}\n" for path in files))
 
 
 def test_a_kill_at_any_point_of_a_save_loses_nothing(job, tmp_path, monkeypatch):
@@ -73,15 +73,15 @@ def flip_a_bit(path):
         (DATA, Path.unlink),
         (".metadata", flip_a_bit),
         (MANIFEST, lambda path: os.truncate(path, 10)),
-        (SUMS, lambda path: os.truncate(path, 0)),
-        (SUMS, Path.unlink),
+        (CHECKSUMS, lambda path: os.truncate(path, 0)),
+        (CHECKSUMS, Path.unlink),
         (
             MANIFEST,
             lambda path: shutil.copytree(path.parents[1] / "step_00000004", path.parent, dirs_exist_ok=True),
         ),
     ],
 )
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(job, name, harm):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, name, harm):
     job()
     expected = metrics(job.folder)
     harm(newest(job.folder) / name)
@@ -155,7 +155,7 @@ def test_the_command_line_wins_and_the_change_is_logged(job, optim):
         assert "optim.amsgrad was None" in job(*common, "+optim.amsgrad=true", code=1).err
 
 
-def test_dropping_the_masters_is_said_once(job):
+def test_dropping_the_masters_warns_once(job):
     job("trainer.precision=bf16")
     err = job("trainer.precision=bf16", "optim.master_weights=false", "trainer.max_steps=7").err
     assert err.count("master weights are dropped") == 1

@@ -134,13 +134,13 @@ def test_a_write_that_fails_on_one_rank_stops_all_and_harms_nothing(ranks, tmp_p
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (3, 4), (2, 3, 2)])
-def test_any_run_of_elements_is_cut_into_the_right_boxes(shape):
+def test_any_run_of_elements_is_cut_into_the_right_chunks(shape):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     for start in range(whole.numel()):
         for stop in range(start + 1, whole.numel() + 1):
             found = list(split_into_chunks(shape, start, whole.view(-1)[start:stop]))
-            assert sum(box.numel() for _, box in found) == stop - start
-            for corner, box in found:
+            assert sum(chunk.numel() for _, chunk in found) == stop - start
+            for offset, chunk in found:
                 assert_same(
-                    box, whole[tuple(slice(c, c + n) for c, n in zip(corner, box.shape, strict=True))]
+                    chunk, whole[tuple(slice(c, c + n) for c, n in zip(offset, chunk.shape, strict=True))]
                 )

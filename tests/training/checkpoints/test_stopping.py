@@ -1,5 +1,7 @@
 """Ways in which a run ends, and what the next start finds."""
 
+import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -10,21 +12,21 @@ from pathlib import Path
 import pytest
 
 from nemo_optim.training.checkpoints.run_folder import RunFolder
-from nemo_optim.training.checkpoints.store import Store
+from nemo_optim.training.checkpoints.store import CheckpointStore
 from tests.training.checkpoints.jobs import metrics, newest
 
 
 def test_a_closed_output_saves_and_stops(job, monkeypatch):
     """As when Ctrl-C ends `tee` first."""
     reading, writing = os.pipe()
-    commit = Store.commit
+    commit = CheckpointStore.commit
 
     def commit_and_hang_up(store, *args):
         commit(store, *args)
         if len(store.complete()) == 1:
             os.close(reading)
 
-    monkeypatch.setattr(Store, "commit", commit_and_hang_up)
+    monkeypatch.setattr(CheckpointStore, "commit", commit_and_hang_up)
     with open(writing, "w") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", pipe)
         job("trainer.max_steps=1000", code=128 + signal.SIGPIPE)
@@ -33,8 +35,13 @@ def test_a_closed_output_saves_and_stops(job, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_in_the_last_save_ends_a_sweep(job, monkeypatch, number):
-    commit, before = Store.commit, signal.signal(number, signal.SIG_DFL)  # `nohup` would have it ignored
-    monkeypatch.setattr(Store, "commit", lambda *args: (os.kill(os.getpid(), number), commit(*args)))
+    commit, before = (
+        CheckpointStore.commit,
+        signal.signal(number, signal.SIG_DFL),
+    )  # `nohup` would have it ignored
+    monkeypatch.setattr(
+        CheckpointStore, "commit", lambda *args: (os.kill(os.getpid(), number), commit(*args))
+    )
     out = job("-m", "optim.lr=0.1,0.2", "trainer.max_steps=1", code=128 + number).out
     signal.signal(number, before)
     assert "finished 1 steps" in out
@@ -54,8 +61,9 @@ def test_a_run_that_diverges_keeps_its_earlier_checkpoints(job):
 
 
 def test_a_checkpoint_that_cannot_be_pruned_does_not_stop_the_run(job, monkeypatch):
-    def busy(path):
-        raise OSError(39, "Directory not empty")
+    def busy(path, ignore_errors=False):
+        if not ignore_errors:
+            raise OSError(39, "Directory not empty")
 
     monkeypatch.setattr(shutil, "rmtree", busy)
     for steps in (6, 7):
@@ -130,3 +138,12 @@ def test_a_short_soak(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "killed the launcher" in done.stdout
     assert "equal the straight run's" in done.stdout
+
+
+def test_a_file_system_without_locks_gets_a_warning_and_the_run_resumes(job, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert job().err.count("run cannot be locked") == 1
+    assert "after step 6" in job("trainer.max_steps=7").out

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from nemo_optim.training import main
-from nemo_optim.training.config.schema import max_seconds, settle_clip
+from nemo_optim.training.config.resolve import resolve_clip
+from nemo_optim.training.config.validation import max_seconds
 
 CLEAN = """\
 # Réglages
@@ -75,7 +76,7 @@ def test_a_variant_means_the_same(settings, content, name):
 @pytest.mark.parametrize("limit", [0, 2])
 def test_the_command_line_wins_under_either_name_of_the_clip(settings, argument, limit):
     config = settings("trainer.gradient_clip_val: 0.5\noptim.max_norm: 0.5", "my.yaml", f"{argument}={limit}")
-    settle_clip(config, trainer_overridden=argument.startswith("trainer"))
+    resolve_clip(config, trainer_overridden=argument.startswith("trainer"))
     assert config.optim["max_norm"] == limit
 
 

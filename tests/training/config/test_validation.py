@@ -5,8 +5,9 @@ import gzip
 import pytest
 import torch
 
-from nemo_optim.training.config.layout import check_gpus, settle_layout
+from nemo_optim.training.config.layout import resolve_layout
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.environment import check_gpus
 from tests.training.small import small_config
 
 TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
@@ -115,9 +116,9 @@ def test_the_command_line_counts_the_gpus(train):
     assert "a GPU for each rank" in error
 
 
-def test_a_presets_micro_batch_gives_way_to_the_ranks_with_a_warning(capsys):
+def test_a_presets_micro_batch_is_lowered_for_the_ranks_with_a_warning(capsys):
     config = small_config("trainer.devices=2", "model.global_batch_size=12")
-    settle_layout(config, None, micro_overridden=False)
+    resolve_layout(config, None, micro_overridden=False)
     assert (config.model.micro_batch_size, config.model.global_batch_size) == (3, 12)
     assert "warning: using model.micro_batch_size=3 instead of 4" in capsys.readouterr().err
 
@@ -125,5 +126,5 @@ def test_a_presets_micro_batch_gives_way_to_the_ranks_with_a_warning(capsys):
 @pytest.mark.parametrize(("name", "warnings"), [("novograd", 1), ("adamw", 0)])
 def test_an_optimizer_that_needs_whole_tensors_warns_when_they_are_split(capsys, name, warnings):
     config = small_config("trainer.devices=2", f"{TENSOR}=2", f"optim={name}")
-    settle_layout(config, None, micro_overridden=True)
+    resolve_layout(config, None, micro_overridden=True)
     assert capsys.readouterr().err.count(f"depends on {TENSOR}") == warnings

@@ -46,7 +46,7 @@ def test_the_key_is_the_text_and_nothing_is_written_beside_it(tmp_path, cache):
 def test_a_file_is_read_again_only_if_it_is_fresh_or_touched(tmp_path, monkeypatch, reads):
     path = write(tmp_path / "a.txt", TEXT)
     for settled, total in [(3600, 2), (3600, 3), (-1, 4), (-1, 4)]:
-        monkeypatch.setattr(caching, "_SETTLED_SECONDS", settled)
+        monkeypatch.setattr(caching, "_TIMESTAMP_SECONDS", settled)
         assert tokens(path) == separated(TEXT)
         assert len(reads) == total
     before = path.stat()
@@ -117,7 +117,8 @@ def test_a_hit_and_a_mistake_need_no_torch(tmp_path):
     summary = prepare(settings(write(tmp_path / "a.txt", TEXT), tokenizer="saved"))
     write(tmp_path / "b.jsonl", "{")
     done = python(
-        "import sys; from nemo_optim.training import config, data, errors\n"
+        "import sys; from nemo_optim.training import data, errors\n"
+        "from nemo_optim.training.config import schema as config\n"
         "c = config.Config(data=config.DataConfig('a.txt', tokenizer='saved', val_fraction=0.1))\n"
         "c.model.seq_length = 8; print(data.prepare(c)); c.data.path = ['a.txt', 'b.jsonl']\n"
         "try: data.prepare(c)\n"
@@ -128,7 +129,7 @@ def test_a_hit_and_a_mistake_need_no_torch(tmp_path):
     assert done.stdout.endswith("set()\n")
 
 
-def test_only_the_default_folder_gives_way_when_it_cannot_be_written(tmp_path, monkeypatch, capsys):
+def test_only_the_default_folder_falls_back_when_it_cannot_be_written(tmp_path, monkeypatch, capsys):
     path = write(tmp_path / "a.txt", TEXT)
     assert "Set data.cache_dir to another folder" in refusal(path, cache_dir="a.txt/cache")
     monkeypatch.delenv("NEMO_OPTIM_CACHE")

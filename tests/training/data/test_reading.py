@@ -4,12 +4,13 @@ import codecs
 import gzip
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from nemo_optim.training.data import load_corpus, prepare, reading
+from nemo_optim.training.data import load_corpus, reading
 from tests.training.data.helpers import (
     DOCUMENTS,
     LINES,
@@ -102,7 +103,6 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, mo
 )
 def test_one_file_of_bytes_still_trains_with_a_warning(tmp_path, capsys, name, content, cause):
     path = write(tmp_path / name, content)
-    prepare(settings(path))
     assert bytes(load_corpus(settings(path)).val_samples(2, [1])[0].tolist()) == content[-9:]
     (warning,) = capsys.readouterr().err.splitlines()
     assert cause in warning
@@ -132,8 +132,8 @@ def test_folders_patterns_and_lists_keep_their_order(tmp_path, capsys):
     [
         ([], "must be a path or a list"),
         ({"train": "a.txt"}, "must be a path or a list"),
-        ([0.5, "a.txt", 0.5], "do not take turns"),
-        (["a.txt", 0.5], "do not take turns"),
+        ([0.5, "a.txt", 0.5], "do not alternate"),
+        (["a.txt", 0.5], "do not alternate"),
         ([1, "a.txt", 0, "a.txt"], "weights above 0"),
         ([1, "a.txt", 1e-9, "a.txt"], "less than 1e-05"),
         (["a.txt", "./a.txt"], "names one file twice"),
@@ -176,3 +176,11 @@ def test_a_broken_pair_is_refused(suffix, change, expected):
     path = Path(f"p.{suffix}")
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     assert expected in refusal("p")
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\xe9"], ids=["tokens", "raw-bytes"])
+def test_a_corpus_is_sent_to_spawned_ranks_without_its_text(tmp_path, ending):
+    corpus = load_corpus(settings(write(tmp_path / "a.txt", TEXT.encode() * 100 + ending)))
+    sent = pickle.dumps(corpus)
+    assert len(sent) < 2000
+    assert (pickle.loads(sent).train_samples(1, range(9)) == corpus.train_samples(1, range(9))).all()

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from nemo_optim.training.checkpoints.resume import find_checkpoint
-from nemo_optim.training.checkpoints.store import MANIFEST, SUMS, Store, checksum
+from nemo_optim.training.checkpoints.store import CHECKSUMS, MANIFEST, CheckpointStore, checksum
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.device import pick_device
@@ -28,11 +28,14 @@ STARTS = [191, 47, 127, 175, 111, 79, 239, 31, 319, 2, 66, 18]
 
 def released_run(content):
     """The fixture, as if it had been trained on this text."""
-    checkpoint = Store(shutil.copytree(FIXTURE, Path("run"))).complete()[0]
+    checkpoint = CheckpointStore(shutil.copytree(FIXTURE, Path("run"))).complete()[0]
     manifest, old = json.loads((checkpoint / MANIFEST).read_text()), checksum(checkpoint / MANIFEST)
     manifest["data"]["sha256"] = hashlib.sha256(content).hexdigest()
     write(checkpoint / MANIFEST, json.dumps(manifest))
-    write(checkpoint / SUMS, (checkpoint / SUMS).read_text().replace(old, checksum(checkpoint / MANIFEST)))
+    write(
+        checkpoint / CHECKSUMS,
+        (checkpoint / CHECKSUMS).read_text().replace(old, checksum(checkpoint / MANIFEST)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,16 +48,16 @@ def released_run(content):
     ids=["crlf", "latin-1", "jsonl"],
 )
 def test_through_later_saves_and_resumes(train, monkeypatch, name, content, stops):
-    from nemo_optim.training import loop
+    from nemo_optim.training import trainer
 
-    seen, forward = [], loop._forward
+    seen, forward = [], trainer.forward_step
 
     def watch(batches, model):
         batch = next(batches)
         seen.extend(bytes(sample) for sample in batch.tolist())
         return forward(iter([batch]), model)
 
-    monkeypatch.setattr(loop, "_forward", watch)
+    monkeypatch.setattr(trainer, "forward_step", watch)
     released_run(content)
     job = (*RECIPE, f"data.path={write(Path(name), content)}", "exp_manager.explicit_log_dir=run")
     for steps in stops:
@@ -66,11 +69,11 @@ def test_through_later_saves_and_resumes(train, monkeypatch, name, content, stop
 def test_a_rank_that_does_not_know_the_run_folder_gets_the_same_corpus(tmp_path):
     released_run(NUMBERS)
     config = small_config(*RECIPE, f"data.path={write(Path('a.txt'), NUMBERS)}")
-    with process_group(config, World(), pick_device(World())):
-        found = find_checkpoint(Store(Path("run")), config, load_corpus(config))
+    with process_group(World(), pick_device(World()), "auto", 10):
+        found = find_checkpoint(CheckpointStore(Path("run")), config, load_corpus(config))
         config.data.path = ["a.txt"]
         with pytest.raises(ConfigError, match=r"was 400 bytes, sha256 \w+ and is now 321 tokens"):
-            find_checkpoint(Store(Path("run")), config, load_corpus(config))
+            find_checkpoint(CheckpointStore(Path("run")), config, load_corpus(config))
     expected = np.frombuffer(NUMBERS, np.uint8)[np.add.outer(STARTS, np.arange(17))]
     assert (found.corpus.train_samples(1234, range(12, 24)) == expected).all()
     assert bytes(found.corpus.val_samples(3, [1])[0].tolist()) == NUMBERS[371:388]
@@ -79,7 +82,7 @@ def test_a_rank_that_does_not_know_the_run_folder_gets_the_same_corpus(tmp_path)
 def start_on(configs, folder):
     config = configs[dist.get_rank()]
     with pytest.raises(ConfigError, match="ranks 0 and 1 have different tokens"):
-        find_checkpoint(Store(folder), config, load_corpus(config))
+        find_checkpoint(CheckpointStore(folder), config, load_corpus(config))
 
 
 def test_ranks_with_different_data_are_refused(ranks, tmp_path):

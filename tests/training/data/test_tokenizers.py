@@ -63,7 +63,7 @@ def trained(kind):
 @pytest.mark.parametrize("kind", ["gpt2", "wordpiece", "no-words", "threes"])
 def test_cutting_a_document_changes_no_token(monkeypatch, kind):
     backend, text = load_backend(GPT2) if kind == "gpt2" else trained(kind), awkward_text()
-    monkeypatch.setattr(encoding, "_PIECE", 301)
+    monkeypatch.setattr(encoding, "_SEGMENT", 301)
     monkeypatch.setattr(encoding, "_BATCH", 2000)
     blocks = [(text[at : at + 999].encode(), at + 999 >= len(text)) for at in range(0, len(text), 999)]
     batches = list(encoding.encode_text(blocks * 2, backend, [0]))
@@ -72,11 +72,11 @@ def test_cutting_a_document_changes_no_token(monkeypatch, kind):
 
 
 def test_a_run_of_one_letter_is_cut_in_step_with_its_tokens_or_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "_LONGEST", 5 * encoding._PIECE)
-    text = "So " + "a" * 9 * encoding._PIECE + "\n"
+    monkeypatch.setattr(encoding, "_LONGEST", 5 * encoding._SEGMENT)
+    text = "So " + "a" * 9 * encoding._SEGMENT + "\n"
     expected = load_backend(GPT2).encode(text).ids
     assert tokens(write(tmp_path / "a.txt", text), tokenizer=GPT2) == [*expected, 50256]
-    monkeypatch.setattr(encoding, "_LONGEST", encoding._PIECE)
+    monkeypatch.setattr(encoding, "_LONGEST", encoding._SEGMENT)
     assert "have no place to cut" in refusal(write(tmp_path / "b.txt", f"So {text}"), tokenizer=GPT2)
 
 
@@ -119,7 +119,7 @@ def test_a_folder_is_read_again_when_it_changes_and_lost_text_gets_a_warning(tmp
 
 def test_a_wrong_tokenizer_is_refused_and_its_code_is_not_run():
     assert "is not a folder" in refusal(None, tokenizer="./missing")
-    assert "Hugging Face did not give it" in refusal(None, tokenizer="no/such/folder")
+    assert "could not be downloaded from Hugging Face" in refusal(None, tokenizer="no/such/folder")
     GPT2Config().save_pretrained("weights")
     assert "holds no tokenizer.json" in refusal(None, tokenizer="weights")
     write(Path("damaged/tokenizer.json"), "{")

@@ -98,7 +98,7 @@ def test_cpu_trains_on_the_cpu_beside_gpus_and_hides_them(train, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
-    watch = "nemo_optim.training.run.note_progress"
+    watch = "nemo_optim.training.trainer.note_progress"
     monkeypatch.setattr(watch, lambda *_: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
     with simulated_cuda() as cuda, cuda.count_syncs() as syncs:  # This GPU stays in sight, as in a sweep.
         run = train("trainer.accelerator=cpu")
@@ -168,7 +168,7 @@ def test_max_connections_is_set_before_the_gpus_are_counted_and_only_for_its_job
 def test_a_launchers_sweep_is_told_when_it_is_too_late_for_max_connections(train, monkeypatch):
     monkeypatch.delenv(CONNECTIONS, raising=False)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(main, "_start", lambda *_: 0)
+    monkeypatch.setattr(main, "_launch", lambda *_: 0)
     assert train(*TENSOR_PARALLEL).err == ""  # New ranks start their own driver.
     monkeypatch.setattr(main, "read_world", lambda: World(0, 2, 0, 2))
     assert f"{CONNECTIONS}=1 may have no effect" in train(*TENSOR_PARALLEL).err
@@ -210,18 +210,18 @@ def test_gpu_ranks_get_the_stall_watch_and_a_local_triton_cache(tmp_path, monkey
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     stand_ins = {
-        "pick_device": lambda *_: torch.device(kind),
-        "import_quietly": lambda: None,
-        "process_group": lambda *_: nullcontext(),
-        "run_in_group": look,
+        "launch.device.pick_device": lambda *_: torch.device(kind),
+        "launch.process_groups.process_group": lambda *_: nullcontext(),
+        "trainer.run": look,
     }
+    main.import_quietly()
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(f"nemo_optim.training.{name}", stand_in)
     config = small_config(f"exp_manager.explicit_log_dir='{tmp_path}/run'")
-    with mock.patch.dict(os.environ), mock.patch.multiple("nemo_optim.training.run", **stand_ins):
-        from nemo_optim.training.run import run
-
+    with mock.patch.dict(os.environ):
         for name in ("TRITON_HOME", "TRITON_CACHE_DIR"):
             os.environ.pop(name, None)
-        assert run(config, None, World(0, ranks, 0, ranks)) == watched
+        assert main._train_rank(config, None, World(0, ranks, 0, ranks)) == watched
         assert ("TRITON_HOME" in os.environ) == (kind == "cuda")
     assert not look()
 

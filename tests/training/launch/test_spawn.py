@@ -62,10 +62,10 @@ def start(tmp_path):
 
 @pytest.fixture
 def torchrun(start):
-    def run(nodes, ranks_a_node, *arguments):
+    def run(nodes, ranks_per_node, *arguments):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             fd, port = listener.fileno(), listener.getsockname()[1]
-            job = [f"--nnodes={nodes}", f"--nproc-per-node={ranks_a_node}", "--master-addr=127.0.0.1"]
+            job = [f"--nnodes={nodes}", f"--nproc-per-node={ranks_per_node}", "--master-addr=127.0.0.1"]
             job += [f"--master-port={port}", TRAIN, *small_arguments(*arguments)]
             env = {"GLOO_SOCKET_IFNAME": LOOPBACK}
             first = start("-c", TORCHRUN_ON_SOCKET, fd, port, *job, env=env, pass_fds=[fd])
@@ -120,7 +120,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_reports_once(start, train, tmp_pa
     assert code == 1
     assert [line.split()[0] for line in err.splitlines()] == ["warning:", "error:", "warning:"], err
     assert "cobol" in err
-    head = ["sweep", "sweep", "optimizer", "back", "layout", "precision", "model", "data", "run"]
+    head = ["sweep", "sweep", "optimizer", "backend", "layout", "precision", "model", "data", "run"]
     tail = ["loss", "validation", "gradients", "speed", "picture", "finished"]
     assert [line.split()[0] for line in out.splitlines()] == [*head, *["step"] * 8, *tail], out
     assert "2 ranks over gloo: tensor 2 with sequence parallelism x pipeline 1 x data 1" in out

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from nemo_optim.cli import main as command
 from nemo_optim.training.checkpoints.export import export
-from nemo_optim.training.config.pretrained import settle_pretrained
+from nemo_optim.training.config.resolve import resolve_pretrained
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.data.tokenizer import save_tokenizer
 from tests.support.oracle import master_of
@@ -44,7 +44,7 @@ def save_gpt2(folder, **options):
 
 def starting_from(source, folder, layout, *overrides):
     config = configure(folder, layout, f"model.init_from='{source}'", *overrides)
-    settle_pretrained(config, {"data.tokenizer"} if source != DISTIL else (), vars(config.model))
+    resolve_pretrained(config, {"data.tokenizer"} if source != DISTIL else (), vars(config.model))
     return config
 
 
@@ -154,11 +154,11 @@ def test_exporting_a_diverged_model_warns(train, tmp_path, capsys):
     assert "may have diverged" in capsys.readouterr().err
 
 
-def test_a_shape_that_gives_way_to_the_models_is_said(tmp_path, capsys):
+def test_replacing_the_configured_shape_warns(tmp_path, capsys):
     save_gpt2(tmp_path)
     for default, warnings in ((1, 0), (5, 1)):
         config = configure(tmp_path, Layout(), f"model.init_from='{tmp_path}'")
-        settle_pretrained(config, (), vars(config.model) | {"num_layers": default})
+        resolve_pretrained(config, (), vars(config.model) | {"num_layers": default})
         assert (config.model.num_layers, config.data.tokenizer) == (2, str(tmp_path))
         assert capsys.readouterr().err.count("replace this config's [1, 32, 4]") == warnings
 

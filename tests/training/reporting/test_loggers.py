@@ -59,8 +59,9 @@ def test_events_do_not_import_an_installed_tensorflow(tmp_path):
     (tmp_path / "tensorflow.py").touch()
     loaded = loaded_by(
         f"import sys, pathlib; sys.path.append('{tmp_path}')\n"
-        "from nemo_optim.training.reporting.tensorboard_log import EventLog, Record\n"
-        f"for done in 0, 1: EventLog(pathlib.Path('{tmp_path}'), done).add(Record(done + 1, *[1] * 6))"
+        "from nemo_optim.training.reporting.tensorboard_log import TensorBoardLogger, StepMetrics\n"
+        f"folder = pathlib.Path('{tmp_path}')\n"
+        "for done in 0, 1: TensorBoardLogger(folder, done).add(StepMetrics(done + 1, *[1] * 6))"
     )
     assert loaded & {"tensorflow", "tensorboard"} == {"tensorboard"}
 

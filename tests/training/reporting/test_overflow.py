@@ -5,13 +5,9 @@ import math
 from contextlib import redirect_stderr, suppress
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from nemo_optim.training.data import load_corpus
-from nemo_optim.training.launch.log_filters import import_quietly
-from nemo_optim.training.run import open_trainer
-from tests.training.small import Layout, small_config
+from tests.training.small import Layout, opened, small_config
 
 SHARDED = ("optim=distributed_fused_adam", "optim.bucket_cap_mb=0.01")
 HEAD = "steps keep being skipped"
@@ -19,7 +15,7 @@ HEAD = "steps keep being skipped"
 
 def run(trainer, bad_steps, value=math.inf, rank=0, again=True):
     """One element of the gradient of this rank's first MLP goes wrong. Returns the records and the log."""
-    from nemo_optim.training.trainer import StuckError
+    from nemo_optim.training.errors import DivergenceError
 
     def spoil(grad):
         repeated = not trainer.model.training
@@ -31,15 +27,14 @@ def run(trainer, bad_steps, value=math.inf, rank=0, again=True):
     if dist.get_rank() == rank:
         trainer.model.decoder.layers[0].mlp.linear_fc1.weight.register_hook(spoil)
     records = []
-    with redirect_stderr(io.StringIO()) as log, suppress(StuckError):
+    with redirect_stderr(io.StringIO()) as log, suppress(DivergenceError):
         for record in trainer.steps():
             records.append((record.loss, record.skipped, record.loss_scale))
     return records, log.getvalue()
 
 
 def on_a_rank(config, rank, again):
-    import_quietly()
-    with open_trainer(config, load_corpus(config), torch.device("cpu")) as trainer:
+    with opened(config) as trainer:
         return run(trainer, {1, 2, 3}, math.nan, rank, again)
 
 
@@ -94,7 +89,7 @@ def test_a_second_pass_leaves_no_trace(open_small_trainer, optim):
     ids=["two", "scattered", "endless", "finding-its-level", "scale-of-1", "floor"],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_it_speaks_once_and_only_when_a_lower_scale_is_no_cure(
+def test_it_warns_once_and_only_when_a_lower_scale_is_no_cure(
     open_small_trainer, bad_steps, options, said_in
 ):
     with open_small_trainer(*options) as trainer:
@@ -104,10 +99,10 @@ def test_it_speaks_once_and_only_when_a_lower_scale_is_no_cure(
 
 
 def test_good_steps_are_never_looked_at(open_small_trainer, monkeypatch):
-    from nemo_optim.training.reporting.overflow import OverflowWatch
+    from nemo_optim.training.reporting.overflow import OverflowDiagnosis
 
     seen = []
-    monkeypatch.setattr(OverflowWatch, "after_skip", lambda _, record: seen.append(record.step))
+    monkeypatch.setattr(OverflowDiagnosis, "after_skip", lambda _, record: seen.append(record.step))
     with open_small_trainer() as trainer:
         run(trainer, {2, 3, 4})
     assert seen == [2, 3, 4]
@@ -131,8 +126,7 @@ def test_a_bad_weight_is_named_while_the_scale_is_still_high(open_small_trainer)
 
 
 def spoil_activations(config):
-    import_quietly()
-    with open_trainer(config, load_corpus(config), torch.device("cpu")) as trainer:
+    with opened(config) as trainer:
         if dist.get_rank() == 1:
             mlp = trainer.model.decoder.layers[1].mlp
             mlp.register_forward_pre_hook(lambda _, inputs: inputs[0] * math.inf)

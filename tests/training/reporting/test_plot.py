@@ -1,4 +1,4 @@
-"""`nemo-optim report`, and the picture and summary that end a run."""
+"""`nemo-optim report`, and the plot and summary that end a run."""
 
 import json
 import math
@@ -54,7 +54,7 @@ def report(capsys, tmp_path, monkeypatch):
     return run
 
 
-def test_a_run_ends_with_its_picture_and_summary(train):
+def test_a_run_ends_with_its_plot_and_summary(train):
     run = train(
         "trainer.precision=16", "scaler.init_scale=4e6", "scaler.hysteresis=1", "trainer.max_steps=12"
     )
@@ -107,7 +107,7 @@ def test_drawing_comes_after_the_checkpoint_and_cannot_fail_the_run(train, tmp_p
     monkeypatch.setattr(Figure, "savefig", broken)
     run = train()
     assert run.err.count("warning") == 1
-    assert "gave up on the picture (RuntimeError: ['step_00000008'])" in run.err
+    assert "gave up on the plot (RuntimeError: ['step_00000008'])" in run.err
     assert "validation " in run.out
     assert "finished 8 steps" in run.out
     assert not list(run.folder.glob("*report*"))
@@ -165,7 +165,7 @@ def test_a_long_run_is_thinned_without_losing_a_spike_or_a_skip(tmp_path):
     assert points(drawn["loss_scale"], "skipped") == [[70_001, 1]]
 
 
-def test_many_runs_get_distinct_names_and_colours(report, tmp_path):
+def test_many_runs_get_distinct_names_and_colors(report, tmp_path):
     folders = [write_run(tmp_path / f"sweep/{job}_a", 2, config=f"optim: {{lr: {job}}}") for job in range(12)]
     folders += [write_run(tmp_path / f"{name}/run", 2, config="optim: {lr: 5}") for name in "ab"]
     out = report("sweep", "a/run", "b/run", tmp_path / "a/run").out

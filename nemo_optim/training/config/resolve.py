@@ -1,0 +1,94 @@
+"""Resolves a composed config: fills in the settings that depend on others or on the launcher.
+
+Nothing else changes a config. Throughout, `explicit` holds the keys that the user has set.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from nemo_optim.training.config.hydra_glue import CONF, read_yaml
+from nemo_optim.training.config.layout import resolve_layout
+from nemo_optim.training.config.paths import METRICS, default_folder, is_requeued
+from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, read_hf_config
+from nemo_optim.training.config.schema import Config, ExpManagerConfig, TrainerConfig
+from nemo_optim.training.config.validation import validate
+from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.console import warn
+from nemo_optim.training.launch.world import World
+
+
+def resolve_config(config: Config, explicit: Collection[str]) -> None:
+    """Resolve and validate what both training and `nemo-optim prepare` need."""
+    resolve_pretrained(config, explicit, read_yaml(CONF / "model/tiny.yaml")[0])
+    validate(config)
+
+
+def resolve_job(
+    config: Config, explicit: Collection[str], world: World | None, sweep_folder: str | None
+) -> None:
+    """Resolve the rest for training. Only rank 0 names the run folder, and it tells the others later."""
+    config.exp_manager.resume_if_exists |= is_requeued()  # false is meant for the job's first start
+    resolve_clip(config, trainer_overridden="trainer.gradient_clip_val" in explicit)
+    if world is None or world.rank == 0:
+        _resolve_run_folder(config.exp_manager, sweep_folder)
+    resolve_layout(config, world, micro_overridden="model.micro_batch_size" in explicit)
+
+
+def _resolve_run_folder(settings: ExpManagerConfig, sweep_folder: str | None) -> None:
+    resume, key = settings.resume_if_exists, "exp_manager.explicit_log_dir"
+    settings.explicit_log_dir = sweep_folder or settings.explicit_log_dir or default_folder(resume)
+    folder = Path(settings.explicit_log_dir).expanduser()
+    if folder.is_file():
+        raise ConfigError(f"{key}={folder} is a file. Choose a folder.")
+    if not resume and any((folder / name).exists() for name in (METRICS, "checkpoints")):
+        raise ConfigError(
+            f"{key}={folder} already holds a run, and exp_manager.resume_if_exists=false. Choose another "
+            "folder, or delete that one."
+        )
+
+
+def resolve_clip(config: Config, *, trainer_overridden: bool) -> None:
+    """Give `trainer.gradient_clip_val` and `optim.max_norm` the same value: there is only one clip.
+
+    A limit set on the optimizer replaces the trainer's default. Two different limits are refused.
+    """
+    trainer, optim = config.trainer.gradient_clip_val, config.optim.get("max_norm")
+    if optim is not None and not trainer_overridden and trainer == TrainerConfig.gradient_clip_val:
+        trainer = None
+    if trainer and optim and trainer != optim:
+        raise ConfigError(
+            f"trainer.gradient_clip_val={trainer} and optim.max_norm={optim} set different limits, and "
+            "gradients are clipped once. Set only one of them."
+        )
+    config.trainer.gradient_clip_val = config.optim["max_norm"] = float(trainer or optim or 0.0)
+
+
+def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[str, Any]) -> None:
+    """Take the layers, width, heads and tokenizer from `model.init_from`.
+
+    `default` is the default model's shape, which is replaced without a warning.
+    """
+    model, name = config.model, config.model.init_from
+    if name is None:
+        return
+    source = read_hf_config(name)
+    before = [getattr(model, key) for key in HF_SHAPE_KEYS]
+    for ours, theirs in HF_SHAPE_KEYS.items():
+        asked, actual = getattr(model, ours), getattr(source, theirs)
+        if asked != actual and f"model.{ours}" in explicit:
+            raise ConfigError(f"model.{ours}={asked}, but model.init_from={name} has {actual}. Leave it out.")
+        setattr(model, ours, actual)
+    if before not in (
+        [getattr(model, key) for key in HF_SHAPE_KEYS],
+        [default[key] for key in HF_SHAPE_KEYS],
+    ):
+        warn(f"the layers, width and heads of model.init_from={name} replace this config's {before}.")
+    if model.seq_length > source.n_positions:
+        excess = f"model.init_from={name} has only {source.n_positions} positions"
+        if "model.seq_length" in explicit:
+            raise ConfigError(f"model.seq_length={model.seq_length}, but {excess}. Lower it.")
+        warn(f"using model.seq_length={source.n_positions} instead of {model.seq_length}, as {excess}.")
+        model.seq_length = source.n_positions
+    if config.data.tokenizer == "bytes" and "data.tokenizer" not in explicit:
+        config.data.tokenizer = name

@@ -34,8 +34,10 @@ class GradientSync:
         self._average: OverlappedAverage | None = None
         self.per_step = True
         """Whether gradients are reduced once per step, and not in every micro-batch."""
-        if micro_batches > 1:  # DistributedFusedAdam accumulates all other gradients in its own buckets.
-            _accumulate_in_fp32([*self._tied, *self._sequence_parallel] if self._sharded else params)
+        # A 16-bit sum of many micro-batches drops the later ones. DistributedFusedAdam sums most by itself.
+        for param in [*self._tied, *self._sequence_parallel] if self._sharded else params:
+            if micro_batches > 1 and param.dtype != torch.float32:
+                attach_main_grad(param, torch.float32)
         if isinstance(optimizer, DistributedFusedAdam):
             optimizer.init_params()
             self.per_step = _reduces_per_step(config, model, optimizer)

@@ -55,19 +55,17 @@ def local_chunks(state: TrainState) -> Iterator[Chunk]:
     replicas = parallel_state.get_data_parallel_group()
     for param in _assign_to_rank({p: p.numel() for p in specs if p in unique}, replicas):
         yield from specs[param].chunks("weight", param.detach().view(-1))
-        if not isinstance(optimizer, AdamBase) and param.dtype != torch.float32:
-            yield from specs[param].chunks("master", optimizer._current_master(param).view(-1))
-    if isinstance(optimizer, AdamBase):
-        everything = optimizer._pieces() or optimizer._blank_pieces(None)  # there is none before step 1
-        pieces = [piece for piece in everything if piece.param in unique]
-        sizes = {index: len(piece.state["exp_avg"]) for index, piece in enumerate(pieces)}
-        for piece in (pieces[index] for index in _assign_to_rank(sizes, optimizer._replicas())):
-            spec = specs[piece.param]
-            for role, flat in piece.state.items():
-                yield from spec.chunks(role, flat, piece.offset)
-            if piece.offset == 0 and not any(spec.global_offset):
-                yield Chunk.of_tensor(f"step/{spec.name}", piece.step)
-    elif replicas.rank() == 0:
+    # Before the first step there is no state, so save what that step would start from.
+    everything = optimizer.state_shards() or optimizer.state_shards_to_load(dict.fromkeys(specs))
+    shards = [shard for shard in everything if shard.param in unique]
+    sizes = {index: sum(map(len, shard.tensors.values())) for index, shard in enumerate(shards)}
+    for shard in (shards[index] for index in _assign_to_rank(sizes, optimizer.state_replicas)):
+        spec = specs[shard.param]
+        for role, flat in shard.tensors.items():
+            yield from spec.chunks(role, flat, shard.offset)
+        if shard.step is not None and shard.offset == 0 and not any(spec.global_offset):
+            yield Chunk.of_tensor(f"step/{spec.name}", shard.step)
+    if isinstance(optimizer, MixedPrecisionOptimizer) and replicas.rank() == 0:
         yield _third_party_chunk(optimizer.state_dict())
     yield from rng_chunks(state.device)
 
@@ -79,20 +77,17 @@ def restore(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
     metadata, specs, optimizer = read_metadata(folder), shard_specs(state.model), state.optimizer
     roles = {key.partition("/")[0] for key in metadata.state_dict_metadata}
     chunks = [chunk for p, spec in specs.items() for chunk in spec.chunks("weight", p.detach().view(-1))]
-    if isinstance(optimizer, AdamBase):
-        form = next((key for key in MASTER_KEYS if key in roles), None)
-        pieces = optimizer._blank_pieces(form)
-        if form and any(form not in piece.state for piece in pieces):
-            warn("the checkpoint's master weights are dropped, because this run keeps none.")
-        for piece in pieces:
-            spec = specs[piece.param]
-            chunks.append(Chunk.of_tensor(f"step/{spec.name}", piece.step))
-            for role in piece.state.keys() & roles:
-                chunks += spec.chunks(role, piece.state[role], piece.offset)
-    else:
-        _restore_third_party(state, folder, metadata)
-        for param, spec in specs.items() if "master" in roles else ():  # format 1 has them in the above
-            chunks += spec.chunks("master", optimizer._current_master(param).view(-1))
+    if isinstance(optimizer, MixedPrecisionOptimizer):
+        _restore_third_party(state, folder, metadata)  # in format 1 this has the master weights too
+    shards = optimizer.state_shards_to_load(dict.fromkeys(specs, form := master_form(roles)))
+    if form and any(form not in shard.tensors for shard in shards):
+        warn("the checkpoint's master weights are dropped, because this run keeps none.")
+    for shard in shards:
+        spec = specs[shard.param]
+        if shard.step is not None:
+            chunks.append(Chunk.of_tensor(f"step/{spec.name}", shard.step))
+        for role in shard.tensors.keys() & roles:
+            chunks += spec.chunks(role, shard.tensors[role], shard.offset)
     read_chunks(folder, metadata, chunks)
     if state.scaler is not None:
         restarted = manifest["config"]["scaler"]["init_scale"] != state.config.scaler.init_scale

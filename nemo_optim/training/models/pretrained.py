@@ -4,7 +4,6 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.training.config.pretrained import loading_pretrained, locate_pretrained
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
@@ -18,12 +17,9 @@ def load_pretrained(name: str, model: GPTModel, optimizer: SteppingOptimizer) ->
     """Fill this rank's weights, and the fp32 master weights too, so that a 16-bit run loses no precision."""
     weights, specs = _read_weights(name), shard_specs(model)
     masters: dict[Tensor, list[tuple[int, Tensor]]] = {param: [] for param in specs}
-    if isinstance(optimizer, AdamBase):
-        for piece in optimizer._blank_pieces("master"):
-            if "master" in piece.state:
-                masters[piece.param].append((piece.offset, piece.state["master"]))
-    else:
-        masters |= {param: [(0, optimizer._current_master(param).view(-1))] for param in specs}
+    for shard in optimizer.state_shards_to_load(dict.fromkeys(specs, "master")):
+        if "master" in shard.tensors:
+            masters[shard.param].append((shard.offset, shard.tensors["master"]))
     heads = model.config.num_attention_heads
     for param, spec in specs.items():
         part = spec.shard_of(from_transformers(spec.name, weights[transformers_name(spec.name)], heads))

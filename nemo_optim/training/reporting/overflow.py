@@ -11,8 +11,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
-from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.process_groups import all_gather
 from nemo_optim.training.models.sharding import shard_specs
@@ -69,14 +67,9 @@ class OverflowDiagnosis:
         return record.loss_scale > max(floor, 1.0)
 
     def _inspect(self) -> _RankReport:
-        optimizer = self._state.optimizer
         self._state.wait_for_params()
         names = {param: spec.name for param, spec in shard_specs(self._state.model).items()}
-        grads: Sequence[Tensor | None]
-        if isinstance(optimizer, DistributedFusedAdam):
-            owners, grads = optimizer._sharded.gradients()
-        else:
-            owners, grads = list(names), gradients_of(names)
+        owners, grads, _ = self._state.optimizer.grads.collect()
         reduced = _absmax_by_name(zip(map(names.__getitem__, owners), grads, strict=True))
         local, outputs = self._rerun_batch(names)
         order = list(dict.fromkeys([*reversed(local), *names.values()]))

@@ -4,20 +4,25 @@ python -m scripts.benchmark_scaling [--ranks 8 64 512 1024] [--micro-batches 1]
 
 The fake group takes the route of NCCL and moves no data. The model has the tensors and the number of buckets
 of Llama 7B, but each matrix and each bucket is 1,024 times smaller, so that the time is the host's.
+The fake group imitates a collective by looping over the ranks, which NCCL does not. That time is shown apart.
 """
 
 import argparse
+import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_optim import DistributedFusedAdam
-from scripts.measuring import describe, interleave
+from nemo_optim.parallel import collectives
+from scripts.measuring import describe
 
 _WIDTH, _INNER, _VOCABULARY = 4096 // 32, 11008 // 32, 32000 // 32
 _LAYER = [(_WIDTH,), *[(_WIDTH, _WIDTH)] * 4, (_WIDTH,), *[(_INNER, _WIDTH)] * 3]
@@ -77,19 +82,41 @@ def count_operations(step: Callable[[], None]) -> Operations:
     return operations
 
 
+def time_step(step: Callable[[], None]) -> tuple[float, float]:
+    """Return the seconds outside the buckets' collectives, and inside them."""
+    inside = []
+
+    def timed(collective: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start, work = time.perf_counter(), collective(*args, **kwargs)
+            inside.append(time.perf_counter() - start)
+            return work
+
+        return call
+
+    names = ("_reduce_scatter", "_all_gather")
+    with patch.multiple(collectives, **{name: timed(getattr(collectives, name)) for name in names}):
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start - sum(inside), sum(inside)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512, 1024])
     parser.add_argument("--micro-batches", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    print(f"{describe('cpu')}\n{'ranks':>6}{'operations':>12}{'collectives':>13}{'host ms':>9}")
+    print(f"{describe('cpu')}\n{'ranks':>6}{'operations':>12}{'collectives':>13}{'host ms':>9}{'fake ms':>9}")
     for size in args.ranks:
         with fake_world(size):
             step = build_step(args.micro_batches)
             counted = count_operations(step)
-            seconds, _ = interleave({"step": step}, "cpu", args.rounds)["step"]
-        print(f"{size:6}{counted.total:12,}{counted.collectives.total():13,}{seconds * 1e3:9.0f}", flush=True)
+            samples = [time_step(step) for _ in range(args.rounds)]
+        host, fake = (1e3 * statistics.median(column) for column in zip(*samples, strict=True))
+        print(
+            f"{size:6}{counted.total:12,}{counted.collectives.total():13,}{host:9.0f}{fake:9.0f}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line can answer before torch is imported.
-_HOMES = {
+_MODULES = {
     "AccumulatingGradScaler": "scaling.accumulating",
     "DistributedFusedAdam": "optimizers.distributed_adam",
     "GradScaler": "scaling.grad_scaler",
@@ -32,9 +32,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -50,11 +50,11 @@ class WarnOnce:
     """Warns with each message at most once. Python's own filter would silence every other optimizer too."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def __call__(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
 

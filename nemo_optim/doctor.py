@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.dispatch import resolve_backend
-from nemo_optim.kernels.gpus import why_no_gpu
+from nemo_optim.kernels.gpu.detection import why_no_gpu
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.masters import stored_master
 from nemo_optim.scaling.grad_scaler import GradScaler

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from nemo_optim import cli
-from nemo_optim.kernels import numba_backend
+from nemo_optim.kernels.cpu import backend as numba_backend
 
 
-def test_a_working_back_end_passes(target, capsys):
+def test_a_working_backend_passes(target, capsys):
     assert cli.main(["doctor", "--device", target.device, "--backend", target.backend]) == 0
     report = capsys.readouterr().out
     assert f"back end       {target.backend}" in report

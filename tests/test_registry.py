@@ -30,7 +30,7 @@ def registry_without_our_names():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_builds_from_parameters_and_a_rate_after_repeated_registration(name):
+def test_builds_from_parameters_and_a_learning_rate_after_repeated_registration(name):
     before = dict(AVAILABLE_OPTIMIZERS)
     register()
     register()
@@ -237,7 +237,7 @@ def test_every_scheduler_drives_a_capturable_optimizer_as_it_does_torch_adam(nam
     torch.testing.assert_close(ours, follow_schedule(torch.optim.Adam, name, options))
 
 
-def test_cosine_with_constant_steps_starts_at_zero_and_gives_all_groups_one_rate():
+def test_cosine_with_constant_steps_starts_at_zero_and_gives_all_groups_one_learning_rate():
     options = {"warmup_steps": 2, "constant_steps": 2, "min_lr": 1e-3}
     rates, weights = follow_schedule(capturable, "CosineAnnealing", options)
     torch.testing.assert_close(rates[:3], torch.tensor([[0.0, 0.0], [0.05, 0.05], [0.1, 0.1]]))

@@ -73,14 +73,14 @@ def _on_first_rank(folder: Path, work: Callable[[], Any]) -> Any:
 
 
 def _make_room(main: Path) -> Path:
-    folder, home = main.parent, hidden_sibling(main.parent, "partial")
-    shutil.rmtree(home, ignore_errors=True)
+    folder, parent = main.parent, hidden_sibling(main.parent, "partial")
+    shutil.rmtree(parent, ignore_errors=True)
     if folder.is_dir() and not folder.is_symlink():
         if main.is_file():
-            home = folder
+            parent = folder
         elif any(folder.iterdir()):
             raise FileExistsError("it is a folder that holds other things. Choose another path")
-    target = home / f"{_CHUNKS}{uuid.uuid4().hex[:8]}"
+    target = parent / f"{_CHUNKS}{uuid.uuid4().hex[:8]}"
     target.mkdir(parents=True)
     return target
 
@@ -91,22 +91,22 @@ def _discard(folder: Path, chunks: Path) -> None:
 
 
 def _commit(main: Path, chunks: Path, checkpoint: dict[str, Any]) -> None:
-    folder, home = main.parent, chunks.parent
+    folder, parent = main.parent, chunks.parent
     try:
         check_files(chunks)
         sync(chunks)
         save_file(
-            home / main.name,
+            parent / main.name,
             checkpoint | {CHUNKS_KEY: {"format_version": FORMAT_VERSION, "folder": chunks.name}},
         )
     except Exception:
         _discard(folder, chunks)
         raise
-    sync(home)
-    if home != folder:
+    sync(parent)
+    if parent != folder:
         if folder.is_symlink() or folder.is_file():
             folder.unlink()
-        commit_folder(home, folder)
+        commit_folder(parent, folder)
     for old in folder.glob(f"{_CHUNKS}*"):
         if old.name != chunks.name:
             shutil.rmtree(old, ignore_errors=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nemo_optim.diagnostics import DeferredWarning, WarnOnce, naming_errors
-from nemo_optim.kernels.interface import Verdict, widest_float
+from nemo_optim.kernels.interface import StepDecision, widest_float
 
 _PATIENCE, _PATIENCE_WITH_SCALER = 10, 100
 """Skipped steps in a row before a warning. A scaler needs some to find its level."""
@@ -172,7 +172,7 @@ class Grads:
         """Do whatever the optimizer's own `step` will not. Returns whether to call it."""
         return True
 
-    def decide(self, found: GradList, scale: LossScale) -> tuple[Tensor, Verdict]:
+    def decide(self, found: GradList, scale: LossScale) -> tuple[Tensor, StepDecision]:
         """Measure the norm, then fold the unscale and the clip into one factor, or decide to skip."""
         scale = self._with_requests(scale)
         inv_scale = self._inv_scale(scale)
@@ -183,7 +183,7 @@ class Grads:
             if limit < math.inf:
                 clipped_norm = self._measure(found, inv_scale, None, local=False)
         factor = inv_scale * clip_factor(clipped_norm, limit) if limit < math.inf else inv_scale
-        return norm, Verdict(factor, ~norm.isfinite())
+        return norm, StepDecision(factor, ~norm.isfinite())
 
     def record_step(self, norm: Tensor, skipped: Tensor, scale: LossScale) -> None:
         """Set `last_step`, and warn if steps keep being skipped."""

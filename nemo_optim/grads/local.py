@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from nemo_optim.grads.base import GradList, Grads
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.survey import Surveyed
+from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
 
@@ -21,7 +21,7 @@ class LocalGrads(Grads):
         self.kernels, self.parallelism = kernels, parallelism
 
     def collect(self) -> GradList:
-        found = GradList(Surveyed(), Surveyed(), [])
+        found = GradList(TensorList(), TensorList(), [])
         for index, group in enumerate(self.optimizer.param_groups):
             grads = gradients_of(group["params"])
             params = [p for p, grad in zip(group["params"], grads, strict=True) if grad is not None]

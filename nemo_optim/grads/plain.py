@@ -27,12 +27,12 @@ class PlainGrads(Grads):
     @torch.no_grad()
     def prepare(self) -> bool:
         found = self.collect()
-        norm, verdict = self.decide(found, NO_SCALE)
-        self.record_step(norm, verdict.skipped, NO_SCALE)
-        if verdict.skipped:
+        norm, decision = self.decide(found, NO_SCALE)
+        self.record_step(norm, decision.found_inf, NO_SCALE)
+        if decision.found_inf:
             return False
         if self._inv_loss_scale is not None or self._limit < math.inf:
-            multiply(found.tensors, verdict.factor)
+            multiply(found.tensors, decision.grad_scale)
         return True
 
     def _measure(self, found: GradList, inv_scale: Tensor, found_inf: Tensor | None, local: bool) -> Tensor:

@@ -11,8 +11,8 @@ from nemo_optim.diagnostics import naming_errors
 from nemo_optim.grads.base import NO_SCALE, GradList, LossScale, clip_factor
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Verdict
-from nemo_optim.kernels.survey import Surveyed
+from nemo_optim.kernels.interface import StepDecision
+from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.parallel.model import ModelParallelism, NormScope
 from nemo_optim.parallel.reducer import GradientReducer
 
@@ -58,7 +58,7 @@ class ShardedGrads(LocalGrads):
 
     def sync(self, early_params: Iterable[Tensor] | None = None) -> None:
         """Reduce all outstanding gradients, or only the buckets that hold some parameters."""
-        self.data.check_apart(self.parallelism)
+        self.data.check_disjoint(self.parallelism)
         with self.lock, torch.inference_mode(False), naming_errors(self.optimizer):
             self.reducer.layout.adopt_new_params()
             if self.reducer.listen():
@@ -70,7 +70,7 @@ class ShardedGrads(LocalGrads):
 
     def collect(self) -> GradList:
         self.sync()
-        layout, found = self.reducer.layout, GradList([], Surveyed(), [])
+        layout, found = self.reducer.layout, GradList([], TensorList(), [])
         groups = {
             p: index for index, group in enumerate(self.optimizer.param_groups) for p in group["params"]
         }
@@ -133,20 +133,20 @@ class ShardedGrads(LocalGrads):
                     f"for {own:g}, and gradients are clipped once. Set the limit in one place"
                 )
 
-    def decide(self, found: GradList, scale: LossScale) -> tuple[Tensor, Verdict]:
+    def decide(self, found: GradList, scale: LossScale) -> tuple[Tensor, StepDecision]:
         if self._stepped:
             self.warn_once(
                 "This step's gradients include the last step's. Only the optimizer's zero_grad() clears "
                 "them; the model's does not."
             )
-        norm, verdict = super().decide(found, scale)
+        norm, decision = super().decide(found, scale)
         if self._stored_limit is None:
-            return norm, verdict
+            return norm, decision
         scale = self._with_requests(scale)
         limit = self._true_limit(self._stored_limit, scale)
         deciding = norm if self._clipped_by is None else self._norm_over(self._clipped_by, scale)
         factor = self._inv_scale(scale) * clip_factor(deciding, limit)
-        return norm, verdict._replace(factor=factor.minimum(verdict.factor))
+        return norm, decision._replace(grad_scale=factor.minimum(decision.grad_scale))
 
     def record_step(self, norm: Tensor, skipped: Tensor, scale: LossScale) -> None:
         super().record_step(norm, skipped, scale)

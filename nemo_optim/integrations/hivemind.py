@@ -68,7 +68,7 @@ class AccumulatingGradScaler(accumulating.AccumulatingGradScaler, hivemind.GradS
             return super().step(optimizer, *args, **kwargs)
         averager = _AVERAGERS[optimizer]
         try:
-            with averager.get_tensors() as grads, _lending(optimizer, grads):
+            with averager.get_tensors() as grads, _with_averaged_grads(optimizer, grads):
                 accumulating.take_step(optimizer, scale=None, overflowed=False)
         finally:
             vars(averager).pop(_LOAD, None)
@@ -114,17 +114,17 @@ class AccumulatingGradScaler(accumulating.AccumulatingGradScaler, hivemind.GradS
 
 
 @contextmanager
-def _lending(optimizer: Optimizer, grads: Sequence[Tensor]) -> Iterator[None]:
+def _with_averaged_grads(optimizer: Optimizer, grads: Sequence[Tensor]) -> Iterator[None]:
     """Give an optimizer the averaged gradients: as `main_grad` where `.grad` would round them."""
-    lent: list[Any] = []
+    attached: list[Any] = []
     for param, grad in zip(params_of(optimizer), grads, strict=True):
         if grad.dtype != param.dtype and is_ours(optimizer):
-            lent.append(param)
-            lent[-1].main_grad = grad.to(param.device)
+            attached.append(param)
+            attached[-1].main_grad = grad.to(param.device)
         elif param.grad is not None and param.grad is not grad:  # offloaded, it is the buffer itself
             param.grad.copy_(grad)
     try:
         yield
     finally:
-        for param in lent:
+        for param in attached:
             del param.main_grad

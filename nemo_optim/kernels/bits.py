@@ -12,7 +12,7 @@ HALF_ULP = 0x8000
 QUIET_NAN = 0x7FC00000
 _HIGH_HALF = -0x10000
 STEP_STRIDE, MIX1, MIX2 = 0x61C88647, 0x21F0AAAD, 0x735A2D97
-"""Constants of `dither`: the golden ratio, and two multipliers from Wellons's hash prospector."""
+"""Constants of `rounding_noise`: the golden ratio, and two multipliers from Wellons's hash prospector."""
 
 
 def read_master(weight: Tensor, master: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def split_master(value: Tensor) -> tuple[Tensor, Tensor]:
     return _as_bf16(high), (bits - high).short()
 
 
-def dither(index: Tensor, step: Tensor) -> Tensor:
+def rounding_noise(index: Tensor, step: Tensor) -> Tensor:
     """32 random bits, as int64, that depend only on an element's index and the step count."""
     mask = 0xFFFFFFFF
     bits = (index + step.long() * STEP_STRIDE) & mask

@@ -10,14 +10,14 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels.interface import Backend, Batch, Verdict, widest_float
-from nemo_optim.kernels.survey import survey
-from nemo_optim.kernels.triton_setup import prepare_triton
+from nemo_optim.kernels.gpu.setup import prepare_triton
+from nemo_optim.kernels.interface import Backend, Batch, StepDecision, widest_float
+from nemo_optim.kernels.metadata import metadata_of
 
 _BACKENDS = {
     "torch": ("reference", "TorchBackend"),
-    "numba": ("numba_backend", "NumbaBackend"),
-    "triton": ("triton_backend", "TritonBackend"),
+    "numba": ("cpu.backend", "NumbaBackend"),
+    "triton": ("gpu.backend", "TritonBackend"),
 }
 
 
@@ -30,11 +30,11 @@ def resolve_backend(name: str, device: torch.device) -> str:
     if find_spec(name) is None:
         raise ValueError(f'backend="{name}" needs the package {name}. Install it, or use backend="auto"')
     if name != "torch" and device.type != "meta":
-        home = "cpu" if name == "numba" or _interprets_triton() else "cuda"
-        if device.type != home:
-            fix = "Unset TRITON_INTERPRET" if (name, home) == ("triton", "cpu") else 'Use backend="auto"'
-            raise ValueError(f"The {name} back end runs on {home}, but a parameter is on {device}. {fix}")
-        if home == "cuda":
+        target = "cpu" if name == "numba" or _interprets_triton() else "cuda"
+        if device.type != target:
+            fix = "Unset TRITON_INTERPRET" if (name, target) == ("triton", "cpu") else 'Use backend="auto"'
+            raise ValueError(f"The {name} back end runs on {target}, but a parameter is on {device}. {fix}")
+        if target == "cuda":
             prepare_triton()
     return name
 
@@ -68,24 +68,24 @@ class Kernels:
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
         """The sum of squares of the unscaled gradients, on the device of `inv_scale`."""
-        home = inv_scale.device
+        target = inv_scale.device
         total = None
         for device, rows in _by_device(grads).items():
             share = (
                 (grads, counted) if rows is None else ([grads[r] for r in rows], [counted[r] for r in rows])
             )
-            part = self._on(device).measure(*share, inv_scale.to(device)).to(widest_float(home)).to(home)
+            part = self._on(device).measure(*share, inv_scale.to(device)).to(widest_float(target)).to(target)
             total = part if total is None else total + part
-        return torch.zeros((), dtype=widest_float(home), device=home) if total is None else total
+        return torch.zeros((), dtype=widest_float(target), device=target) if total is None else total
 
-    def update(self, batch: Batch, hypers: Tensor, verdict: Verdict) -> None:
+    def update(self, batch: Batch, hyperparams: Tensor, decision: StepDecision) -> None:
         """Step a batch, unless the verdict is to skip. If any tensor is refused, none is changed."""
         updates = {
             device: self._on(device).prepare(batch if rows is None else batch.select(rows))
             for device, rows in _by_device(batch.weights).items()
         }
         for device, update in updates.items():
-            update(hypers.to(widest_float(device)).to(device), verdict.to(device))
+            update(hyperparams.to(widest_float(device)).to(device), decision.to(device))
         # Writes through raw addresses are invisible to autograd's check for stale saved tensors.
         torch.autograd.graph.increment_version(batch.weights)
 
@@ -98,7 +98,7 @@ class Kernels:
 
 def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int] | None]:
     """The rows on each device. None stands for all of them."""
-    if len(set(survey(tensors).layout.devices)) == 1:
+    if len(set(metadata_of(tensors).layout.devices)) == 1:
         return {tensors[0].device: None}
     rows = defaultdict(list)
     for row, tensor in enumerate(tensors):

@@ -8,16 +8,16 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels.survey import Surveyed
+from nemo_optim.kernels.metadata import TensorList
 
 # Columns of the hyperparameter table, which has one row for each parameter group.
-LR, GAIN1, GAIN2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
-HYPER_COLUMNS = 8
+LR, ONE_MINUS_BETA1, ONE_MINUS_BETA2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
+HYPERPARAM_COLUMNS = 8
 COEFFICIENTS = 8
 """What `decide` leaves for each tensor: the reference's `Coefficients`, then the step count."""
 
 
-def hyper_row(
+def hyperparam_row(
     lr: float,
     betas: Sequence[float],
     eps: float,
@@ -70,7 +70,7 @@ class Batch:
     @classmethod
     def empty(cls) -> Self:
         """To be filled for one update."""
-        return cls(Surveyed(), *([] for _ in fields(cls)[1:]))
+        return cls(TensorList(), *([] for _ in fields(cls)[1:]))
 
     def columns(self) -> list[list[Tensor]]:
         """The lists that are walked element by element."""
@@ -80,18 +80,18 @@ class Batch:
         return type(self)(*([getattr(self, field.name)[row] for row in rows] for field in fields(self)))
 
 
-class Verdict(NamedTuple):
+class StepDecision(NamedTuple):
     """What the measured norm decided, as device scalars."""
 
-    factor: Tensor
+    grad_scale: Tensor
     """fp32. Multiplies every gradient: the inverse loss scale and the clip in one."""
-    skipped: Tensor
+    found_inf: Tensor
 
-    def to(self, device: torch.device) -> "Verdict":
-        return Verdict(self.factor.to(device), self.skipped.to(device))
+    def to(self, device: torch.device) -> "StepDecision":
+        return StepDecision(self.grad_scale.to(device), self.found_inf.to(device))
 
 
-Update = Callable[[Tensor, Verdict], None]
+Update = Callable[[Tensor, StepDecision], None]
 """Applies a checked batch, given the hyperparameter table and the verdict."""
 
 

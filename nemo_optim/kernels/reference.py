@@ -9,21 +9,21 @@ from torch import Tensor
 
 from nemo_optim.kernels import bits
 from nemo_optim.kernels.checks import check_batch, check_tensor
-from nemo_optim.kernels.interface import Batch, Update, Verdict, widest_float
+from nemo_optim.kernels.interface import Batch, StepDecision, Update, widest_float
 
 _FP32 = torch.finfo(torch.float32)
-_PIECE = {"cpu": 1 << 16, "cuda": 1 << 24}
+_CHUNK_SIZE = {"cpu": 1 << 16, "cuda": 1 << 24}
 """Elements handled at a time, which bounds the temporaries. Devices that trace a graph get whole tensors."""
 
 
 class Coefficients(NamedTuple):
-    gain1: Tensor
-    gain2: Tensor
+    one_minus_beta1: Tensor
+    one_minus_beta2: Tensor
     eps: Tensor
     l2: Tensor
     decay: Tensor
     step_size: Tensor
-    unbias2: Tensor
+    rsqrt_correction2: Tensor
 
 
 class TorchBackend:
@@ -32,10 +32,10 @@ class TorchBackend:
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
         total = torch.zeros((), dtype=widest_float(self._device), device=self._device)
-        for grad, counts in zip(grads, counted, strict=True):
+        for grad, is_counted in zip(grads, counted, strict=True):
             check_tensor(grad, "gradient")
-            for _, (piece,) in _pieces([grad]):
-                total += (piece.float() * inv_scale).square_().sum(dtype=total.dtype) * counts
+            for _, (chunk,) in _chunks([grad]):
+                total += (chunk.float() * inv_scale).square_().sum(dtype=total.dtype) * is_counted
         return total
 
     def prepare(self, batch: Batch) -> Update:
@@ -43,37 +43,40 @@ class TorchBackend:
         return partial(_update, batch)
 
 
-def _update(batch: Batch, hypers: Tensor, verdict: Verdict) -> None:
+def _update(batch: Batch, hyperparams: Tensor, decision: StepDecision) -> None:
     for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
-        step = batch.steps[row].add_(~verdict.skipped)
-        coefficients = _decide(hypers[batch.groups[row]], step)
-        for start, piece in _pieces(list(tensors)):
-            _update_piece(piece, batch.offsets[row] + start, step, coefficients, verdict)
+        step = batch.steps[row].add_(~decision.found_inf)
+        coefficients = _decide(hyperparams[batch.groups[row]], step)
+        for start, chunk in _chunks(list(tensors)):
+            _update_chunk(chunk, batch.offsets[row] + start, step, coefficients, decision)
 
 
-def _decide(hyper: Tensor, step: Tensor) -> Coefficients:
-    lr, gain1, gain2, log_beta1, log_beta2, eps, l2, decay = hyper.unbind()
+def _decide(hyperparams: Tensor, step: Tensor) -> Coefficients:
+    lr, one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, eps, l2, decay = hyperparams.unbind()
     step_size = lr / -torch.expm1(step * log_beta1)
-    unbias2 = 1 / torch.sqrt(-torch.expm1(step * log_beta2))
-    return Coefficients(*(x.float() for x in (gain1, gain2, eps, l2, lr * decay, step_size, unbias2)))
+    rsqrt_correction2 = 1 / torch.sqrt(-torch.expm1(step * log_beta2))
+    values = one_minus_beta1, one_minus_beta2, eps, l2, lr * decay, step_size, rsqrt_correction2
+    return Coefficients(*(value.float() for value in values))
 
 
-def _update_piece(tensors: list[Tensor], start: int, step: Tensor, c: Coefficients, verdict: Verdict) -> None:
+def _update_chunk(
+    tensors: list[Tensor], start: int, step: Tensor, c: Coefficients, decision: StepDecision
+) -> None:
     weight, grad, exp_avg, exp_avg_sq, master = tensors
 
     def store(target: Tensor, value: Tensor) -> None:
-        target.copy_(torch.where(verdict.skipped, target, value.to(target.dtype)))
+        target.copy_(torch.where(decision.found_inf, target, value.to(target.dtype)))
 
     p, m, v = bits.read_master(weight, master), exp_avg.float(), exp_avg_sq.float()
     finite = torch.where(p.isfinite(), p, 0.0)  # decay must not turn an infinite weight, a mask say, into NaN
-    g = grad.float() * verdict.factor + c.l2 * finite
-    m = _flush((m - c.gain1 * m) + c.gain1 * g)
-    v = _flush((v - c.gain2 * v) + c.gain2 * g * g)
-    p = p - (c.decay * finite + c.step_size * m / (_sqrt(v) * c.unbias2 + c.eps))
+    g = grad.float() * decision.grad_scale + c.l2 * finite
+    m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
+    v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
+    p = p - (c.decay * finite + c.step_size * m / (_sqrt(v) * c.rsqrt_correction2 + c.eps))
 
     if exp_avg.dtype == torch.bfloat16:
         index = torch.arange(start, start + p.numel(), device=p.device).view(p.shape)
-        noise = bits.dither(index, step)
+        noise = bits.rounding_noise(index, step)
         m, v = bits.round_stochastically(m, noise & 0xFFFF), bits.round_stochastically(v, noise >> 16)
     store(exp_avg, m)
     store(exp_avg_sq, v)
@@ -85,7 +88,7 @@ def _update_piece(tensors: list[Tensor], start: int, step: Tensor, c: Coefficien
     store(weight, p)
 
 
-def _flush(moment: Tensor) -> Tensor:
+def _flush_subnormal(moment: Tensor) -> Tensor:
     """Zero what is subnormal. An idle moment would stick there, where a CPU is many times slower."""
     return torch.where(moment.abs() < _FP32.tiny, 0.0, moment)
 
@@ -95,9 +98,9 @@ def _sqrt(value: Tensor) -> Tensor:
     return value.to(widest_float(value.device)).sqrt().float()
 
 
-def _pieces(tensors: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
+def _chunks(tensors: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
     """Matching slices of tensors of one shape, each with the index of its first element."""
-    size, limit = tensors[0].numel(), _PIECE.get(tensors[0].device.type)
+    size, limit = tensors[0].numel(), _CHUNK_SIZE.get(tensors[0].device.type)
     if limit is None or size <= limit or not all(tensor.is_contiguous() for tensor in tensors):
         yield 0, tensors
         return

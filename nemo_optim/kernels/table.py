@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nemo_optim.kernels.checks import TensorError, check_batch, check_step, check_storage, check_tensor
 from nemo_optim.kernels.interface import Batch
-from nemo_optim.kernels.survey import extents, survey
+from nemo_optim.kernels.metadata import extents, metadata_of
 
 # Columns. A row is one tensor, cut into chunks that are numbered through the whole table.
 FIRST_CHUNK, SIZE = 0, 1
@@ -81,7 +81,7 @@ class _Table:
                 self.runs.append(Run(variant, self.chunks, self.chunks + length))
                 self.chunks += length
 
-    def _point(
+    def _update_addresses(
         self,
         column: int,
         tensors: list[Tensor],
@@ -115,20 +115,20 @@ class _Table:
 class MeasureTable(_Table):
     def __init__(self, device: torch.device, chunk: int) -> None:
         super().__init__(device, chunk, MEASURE_COLUMNS)
-        self._scattered: list[int] = []
+        self._non_dense: list[int] = []
 
     def refresh(self, grads: list[Tensor], counted: list[bool]) -> Operands:
-        addresses, *layout = *survey(grads), list(counted)
+        addresses, *layout = *metadata_of(grads), list(counted)
         if self._is_new(layout):
             for grad in grads:
                 check_tensor(grad, "gradient")
-            self._scattered = [row for row, grad in enumerate(grads) if not _is_dense(grad)]
+            self._non_dense = [row for row, grad in enumerate(grads) if not _is_dense(grad)]
             self._plan([g.numel() for g in grads], [(g.dtype,) for g in grads], {COUNTED: list(counted)})
             self._layout = layout
         grads = list(grads)
-        for row in self._scattered:
+        for row in self._non_dense:
             grads[row] = self._copy_as(grads[row], None)
-        self._point(MEASURED, grads, None if self._scattered else addresses)
+        self._update_addresses(MEASURED, grads, None if self._non_dense else addresses)
         return Operands([grads])
 
 
@@ -140,18 +140,18 @@ class UpdateTable(_Table):
 
     def __init__(self, device: torch.device, chunk: int) -> None:
         super().__init__(device, chunk, UPDATE_COLUMNS)
-        self._misfits: list[tuple[int, int, tuple[int, ...]]] = []
+        self._stride_mismatches: list[tuple[int, int, tuple[int, ...]]] = []
 
     def refresh(self, batch: Batch) -> Operands:
         # Users handle weights and gradients, so those get a full look. State seldom changes at all: while it
         # has the same bytes at the same addresses, it is taken to be the same.
-        weights, grads = survey(batch.weights), survey(batch.grads)
+        weights, grads = metadata_of(batch.weights), metadata_of(batch.grads)
         state = [[weights.addresses] if c is batch.weights else extents(c) for c in batch.columns()[2:]]
         addresses = dict(enumerate([weights.addresses, grads.addresses, *(s[0] for s in state)], WEIGHT))
         layout = [weights.layout, grads.layout, state, list(batch.groups), list(batch.offsets)]
         if self._is_new(layout):
             check_batch(batch)
-            self._misfits = _find_misfits(batch)
+            self._stride_mismatches = _find_stride_mismatches(batch)
             variants = zip(batch.weights, batch.masters, batch.grads, batch.exp_avgs, strict=True)
             self._plan(
                 [weight.numel() for weight in batch.weights],
@@ -161,7 +161,7 @@ class UpdateTable(_Table):
             self._layout = layout
 
         operands = Operands([list(column) for column in batch.columns()])
-        for column, row, strides in self._misfits:
+        for column, row, strides in self._stride_mismatches:
             tensors = operands.columns[column - WEIGHT]
             original, tensors[row] = tensors[row], self._copy_as(tensors[row], strides)
             addresses.pop(column, None)
@@ -173,10 +173,10 @@ class UpdateTable(_Table):
                 check_step(step, self.device)
 
         staged = operands.columns[0]
-        self._point(WEIGHT, staged, addresses.get(WEIGHT), check=lambda: _check_disjoint(staged))
+        self._update_addresses(WEIGHT, staged, addresses.get(WEIGHT), check=lambda: _check_disjoint(staged))
         for column, tensors in enumerate(operands.columns[1:], GRAD):
-            self._point(column, tensors, addresses.get(column))
-        self._point(STEP, batch.steps, check=check_steps)
+            self._update_addresses(column, tensors, addresses.get(column))
+        self._update_addresses(STEP, batch.steps, check=check_steps)
         return operands
 
 
@@ -187,19 +187,19 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def _find_misfits(batch: Batch) -> list[tuple[int, int, tuple[int, ...]]]:
+def _find_stride_mismatches(batch: Batch) -> list[tuple[int, int, tuple[int, ...]]]:
     """The column, row and wanted strides of every tensor that needs a copy."""
-    misfits = []
+    mismatches = []
     for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
         if all(tensor.is_contiguous() for tensor in tensors):
             continue
-        model = torch.empty_like(batch.exp_avgs[row], device="meta")  # dense, and alike if that is dense
+        template = torch.empty_like(batch.exp_avgs[row], device="meta")  # dense, and alike if that is dense
         for column, tensor in enumerate(tensors, WEIGHT):
             unused = column == MASTER and tensor.dtype == batch.weights[row].dtype
-            axes = zip(tensor.shape, tensor.stride(), model.stride(), strict=True)
+            axes = zip(tensor.shape, tensor.stride(), template.stride(), strict=True)
             if not unused and any(size > 1 and has != wants for size, has, wants in axes):
-                misfits.append((column, row, model.stride()))
-    return misfits
+                mismatches.append((column, row, template.stride()))
+    return mismatches
 
 
 def _check_disjoint(weights: list[Tensor]) -> None:

@@ -90,8 +90,8 @@ class AdamBase(ClippingOptimizer):
             )
         rows = [(group, group["lr"], saved) for group, saved in zip(self.param_groups, settings, strict=True)]
         for group, lr, saved in rows:
-            rates = {wanted.get("lr") for _, other, wanted in rows if other is lr}
-            if isinstance(lr, Tensor) and "lr" in saved and len(rates) == 1:
+            lrs = {wanted.get("lr") for _, other, wanted in rows if other is lr}
+            if isinstance(lr, Tensor) and "lr" in saved and len(lrs) == 1:
                 # The caller may go on setting the learning rate through this tensor.
                 group.update(saved | {"lr": lr.fill_(saved["lr"])})
             else:

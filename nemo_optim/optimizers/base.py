@@ -18,7 +18,7 @@ from nemo_optim.grads.base import GradList, LastStep, check_max_norm
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import TensorError, check_weight
 from nemo_optim.kernels.dispatch import resolve_backend
-from nemo_optim.kernels.interface import Verdict
+from nemo_optim.kernels.interface import StepDecision
 from nemo_optim.optimizers.state_dicts import FORMAT_VERSION
 from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.model import default_data_group
@@ -55,18 +55,18 @@ class ClippingOptimizer(Optimizer):
             found = grads.collect()
             if not found.params:
                 self._check_materialized()
-            norm, verdict = grads.decide(found, scale)
+            norm, decision = grads.decide(found, scale)
             with _deferring_ctrl_c():
-                self.apply_update(found, verdict)
-                grads.record_step(norm, verdict.skipped, scale)
+                self.apply_update(found, decision)
+                grads.record_step(norm, decision.found_inf, scale)
                 grads.reset_requests()
-                amp.report_found_inf(self, grad_scaler, verdict.skipped)
+                amp.report_found_inf(self, grad_scaler, decision.found_inf)
         return loss
 
     def before_step(self) -> None:
         """Raise if no step can be taken now. Nothing has changed yet."""
 
-    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+    def apply_update(self, found: GradList, decision: StepDecision) -> None:
         """Update the weights with the gradients times the verdict's factor, unless it says to skip."""
         raise NotImplementedError
 

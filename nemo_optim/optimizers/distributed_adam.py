@@ -16,10 +16,10 @@ from nemo_optim.grads.base import GradList, check_norm_type
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.grads.sharded import ShardedGrads
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Verdict
+from nemo_optim.kernels.interface import StepDecision
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard, stepping
-from nemo_optim.optimizers.hyperparameters import hyper_table
+from nemo_optim.optimizers.hyperparameters import hyperparam_table
 from nemo_optim.optimizers.masters import MasterPolicy
 from nemo_optim.optimizers.sharded import options, state_dicts
 from nemo_optim.optimizers.sharded.apex import ApexInterface, Params
@@ -120,9 +120,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             distribute_within_nodes,
             distributed_size,
         )
-        data.check_apart(parallelism)
+        data.check_disjoint(parallelism)
         agreed = self.dtype, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
-        data.check_alike((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
+        data.check_same_on_all_ranks((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
         self._layout = BucketLayout(data, capacity, self.device, partial(params_of, weakref.proxy(self)))
         self._gatherer = WeightGatherer(lookahead)
         reducer = GradientReducer(
@@ -197,12 +197,12 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         super().before_step()
         self.param_sync()
 
-    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+    def apply_update(self, found: GradList, decision: StepDecision) -> None:
         self._sharded.allocate()
-        weights, hyperparams = self._sharded.flat_weights(), hyper_table(self.param_groups, self.device)
+        weights, hyperparams = self._sharded.flat_weights(), hyperparam_table(self.param_groups, self.device)
         with self.grads.reducer.all_or_nothing():
             self._sharded.update(
-                weights, dict(zip(found.params, found.groups, strict=True)), hyperparams, verdict
+                weights, dict(zip(found.params, found.groups, strict=True)), hyperparams, decision
             )
             self._gather(weights, self.overlap_param_sync)
 
@@ -215,17 +215,17 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             raise ValueError(
                 f"state_dict_format={state_dict_format!r} is not written. Leave it out, or pass 2"
             )
-        whole = gather_on_root is None or gather_on_root
+        full = gather_on_root is None or gather_on_root
         keep = not gather_on_root or group_rank(self.process_group) == 0
 
         def save() -> dict[str, Any]:
             sharded = self._sharded
-            entries = state_dicts.save_whole(sharded, keep) if whole else state_dicts.save_shard(sharded)
+            entries = state_dicts.save_full(sharded, keep) if full else state_dicts.save_shard(sharded)
             for param, extra in sharded.extras.items():
                 entries[param] = entries.get(param, {}) | extra
             state = index_state(entries | sharded.other, params_of(self))
             saved = {"state": state, "param_groups": self.save_groups()}
-            return saved if whole else saved | {"shard": state_dicts.describe_shard(self._layout)}
+            return saved if full else saved | {"shard": state_dicts.describe_shard(self._layout)}
 
         self.param_sync()
         saved = self._with_state_dict_hooks(save)
@@ -240,7 +240,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         if saved.has_masters and not self._sharded.masters.enabled:
             self.grads.warn_once("The state dict's master weights are dropped, because store_params=False.")
         self.load_groups(saved.settings)
-        state_dicts.load(self._sharded, saved, whole="shard" not in state_dict)
+        state_dicts.load(self._sharded, saved, full="shard" not in state_dict)
         if self.capturable:  # a replay would not convert masters of the other form
             self._gather(self._sharded.flat_weights(), overlap=False)
 

@@ -15,11 +15,11 @@ from nemo_optim.grads.base import GradList, check_norm_type
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Batch, Verdict, is_capturing
-from nemo_optim.kernels.survey import survey
+from nemo_optim.kernels.interface import Batch, StepDecision, is_capturing
+from nemo_optim.kernels.metadata import metadata_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard
-from nemo_optim.optimizers.hyperparameters import hyper_table
+from nemo_optim.optimizers.hyperparameters import hyperparam_table
 from nemo_optim.optimizers.masters import (
     MASTER_KEYS,
     MasterPolicy,
@@ -93,9 +93,9 @@ class MegatronFusedAdam(AdamBase):
             params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable
         )
 
-    def apply_update(self, found: GradList, verdict: Verdict) -> None:
-        hyperparams = hyper_table(self.param_groups, self.grads.device)
-        self.grads.kernels.update(self._batch(found), hyperparams, verdict)
+    def apply_update(self, found: GradList, decision: StepDecision) -> None:
+        hyperparams = hyperparam_table(self.param_groups, self.grads.device)
+        self.grads.kernels.update(self._batch(found), hyperparams, decision)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
@@ -104,7 +104,7 @@ class MegatronFusedAdam(AdamBase):
     def _batch(self, found: GradList) -> Batch:
         params = found.params
         states = list(map(self.state.__getitem__, params))
-        weights = list(map(id, params)), survey(params).layout
+        weights = list(map(id, params)), metadata_of(params).layout
         if (weights, list(map(len, states))) != self._fitted:
             for param, grad in zip(params, found.tensors, strict=True):
                 check_weight(param)

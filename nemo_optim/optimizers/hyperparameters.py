@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels.interface import HYPER_COLUMNS, LR, hyper_row, is_capturing, widest_float
+from nemo_optim.kernels.interface import HYPERPARAM_COLUMNS, LR, hyperparam_row, is_capturing, widest_float
 
 _SETTINGS = ("betas", "eps", "weight_decay", "adam_w_mode", "bias_correction")
 """A group's keys that reach the kernels, apart from the rate."""
@@ -33,7 +33,7 @@ def _number(value: object) -> float:
 
 def _row(group: dict[str, Any], lr: float) -> list[float]:
     check_settings({**group, "lr": 0.0})  # the rate may be on the device
-    return hyper_row(lr, *(group[name] for name in _SETTINGS))
+    return hyperparam_row(lr, *(group[name] for name in _SETTINGS))
 
 
 class DeviceGroup(dict[str, Any]):
@@ -59,7 +59,7 @@ class DeviceGroup(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "lr":
-            value = self._set_rate(value)
+            value = self._set_lr(value)
         elif key in (*_SETTINGS, *_UNSUPPORTED):
             self._write_settings({**self, key: value})
         super().__setitem__(key, value)
@@ -83,7 +83,7 @@ class DeviceGroup(dict[str, Any]):
 
     def _place(self, device: torch.device) -> None:
         lr = self["lr"]
-        self._row = torch.zeros(HYPER_COLUMNS, dtype=widest_float(device), device=device)
+        self._row = torch.zeros(HYPERPARAM_COLUMNS, dtype=widest_float(device), device=device)
         self._follows_source = torch.ones((), dtype=torch.bool, device=device)
         self._write_settings(self)
         if lr is not self.source:
@@ -93,7 +93,7 @@ class DeviceGroup(dict[str, Any]):
         values = torch.tensor(_row(group, 0.0)[LR + 1 :], dtype=self._row.dtype, device="cpu")
         self._row[LR + 1 :].copy_(values, non_blocking=True)
 
-    def _set_rate(self, value: float | Tensor) -> Tensor:
+    def _set_lr(self, value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor) and value is self["lr"]:  # as after `group["lr"] *= x`
             return value
         if self._view is not None:
@@ -109,16 +109,14 @@ class DeviceGroup(dict[str, Any]):
         return self._view
 
 
-def hyper_table(groups: list[dict[str, Any]], device: torch.device) -> Tensor:
+def hyperparam_table(groups: list[dict[str, Any]], device: torch.device) -> Tensor:
     """The kernels' table of settings, with one row for each group."""
     if all(isinstance(group, DeviceGroup) for group in groups):
         return torch.stack([group.row(device) for group in groups])  # type: ignore[attr-defined]
-    rates = [group["lr"] for group in groups]
-    rows = [
-        _row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, rates, strict=True)
-    ]
+    lrs = [group["lr"] for group in groups]
+    rows = [_row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, lrs, strict=True)]
     table = torch.tensor(rows, dtype=widest_float(device), device="cpu").to(device, non_blocking=True)
-    for index, lr in enumerate(rates):
+    for index, lr in enumerate(lrs):
         if isinstance(lr, Tensor):
             table[index, LR].copy_(lr.reshape(()))
     return table

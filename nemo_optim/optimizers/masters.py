@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master, split_master
-from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 
 MASTER_KEYS = {"master": torch.float32, "remainder": torch.int16}
 """The two forms, by their key in a parameter's state."""

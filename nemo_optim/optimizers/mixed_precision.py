@@ -17,13 +17,13 @@ from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.checks import check_gradient, check_weight
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Verdict, is_capturing
+from nemo_optim.kernels.interface import StepDecision, is_capturing
 from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up
 from nemo_optim.parallel.model import ModelParallelism
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SHAPED_LIKE_THE_WEIGHT = ("exp_avg", "momentum_buffer", *MASTER_KEYS)
 
 
@@ -110,30 +110,30 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         if is_capturing(self.grads.device):
             raise RuntimeError("This step cannot be captured. Use MegatronFusedAdam(capturable=True)")
 
-    def apply_update(self, found: GradList, verdict: Verdict) -> None:
+    def apply_update(self, found: GradList, decision: StepDecision) -> None:
         for param, grad in zip(found.params, found.tensors, strict=True):
             check_weight(param)
             check_gradient(param, grad)
-        if verdict.skipped:
+        if decision.found_inf:
             return
-        stand_ins = {}
+        proxies = {}
         for param, grad in zip(found.params, found.tensors, strict=True):
-            stand_ins[param] = self._current_master(param).detach().requires_grad_()
-            stand_ins[param].grad = grad.float() * verdict.factor.to(grad.device)
-            vars(stand_ins[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
-        with self._hiding_masters(), self._replaced(stand_ins):
+            proxies[param] = self._current_master(param).detach().requires_grad_()
+            proxies[param].grad = grad.float() * decision.grad_scale.to(grad.device)
+            vars(proxies[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
+        with self._hiding_masters(), self._replaced(proxies):
             self.optimizer.step()
-        for param, stand_in in stand_ins.items():
-            param.copy_(stand_in)  # nothing to do for fp32, unless the optimizer assigned to `.data`
-            if param.dtype in _HALVES:
-                self._store_master(param, stand_in.detach())
+        for param, proxy in proxies.items():
+            param.copy_(proxy)  # nothing to do for fp32, unless the optimizer assigned to `.data`
+            if param.dtype in _HALF_DTYPES:
+                self._store_master(param, proxy.detach())
 
     def state_shards(self) -> list[StateShard]:
         """Return only the masters. The wrapped optimizer's state has no known shape."""
         return self.state_shards_to_load(dict.fromkeys(params_of(self), "master"))
 
     def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
-        halves = [param for param, form in master_forms.items() if form and param.dtype in _HALVES]
+        halves = [param for param, form in master_forms.items() if form and param.dtype in _HALF_DTYPES]
         return [StateShard(p, 0, None, {"master": self._current_master(p).view(-1)}) for p in halves]
 
     def _current_master(self, param: Tensor) -> Tensor:
@@ -148,7 +148,9 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         usable = (torch.float32, torch.int16) if param.dtype == torch.bfloat16 else (torch.float32,)
         if stored is None or stored.dtype not in usable:
             # Some optimizers make their state at once, in the weight's dtype.
-            state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALVES})
+            state.update(
+                {k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALF_DTYPES}
+            )
             stored = param
         self._store_master(param, master := read_master(param.detach(), stored.detach().to(param.device)))
         return master
@@ -168,7 +170,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
                 self._store_master(param, master)
 
     @contextmanager
-    def _replaced(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
+    def _replaced(self, proxies: dict[Tensor, Tensor]) -> Iterator[None]:
         """Show the wrapped optimizer other tensors in place of some parameters."""
 
         def swap(mapping: dict[Tensor, Tensor]) -> None:
@@ -178,11 +180,11 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             self.state.clear()
             self.state.update((mapping.get(key, key), entry) for key, entry in entries)
 
-        swap(stand_ins)
+        swap(proxies)
         try:
             yield
         finally:
-            swap({stand_in: param for param, stand_in in stand_ins.items()})
+            swap({proxy: param for param, proxy in proxies.items()})
 
     def save_state(self) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
@@ -211,7 +213,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         wide = {
             p: p.new_zeros((), dtype=torch.float32).expand(p.shape)
             for p in params_of(self)
-            if p.dtype in _HALVES
+            if p.dtype in _HALF_DTYPES
         }
         with self._replaced(wide):
             self._load_inner(inner | {"state": state})

@@ -114,11 +114,11 @@ def read_adam(
     entries, state, extras = dict(state_dict["state"]), {}, {}
     shared_step = entries.pop("step", None) if "format" in state_dict else entries.get("step")
     for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):
-        whole_entry = entries.pop(key, None) or {}
-        if extra := {k: v for k, v in whole_entry.items() if k not in _KNOWN_KEYS}:
+        full_entry = entries.pop(key, None) or {}
+        if extra := {k: v for k, v in full_entry.items() if k not in _KNOWN_KEYS}:
             extras[param] = {k: _copy_to(v, param.device) for k, v in extra.items()}
         # torch's set_state_dict gives an empty dict for each key that a flattened checkpoint lacks.
-        entry = {k: v for k, v in whole_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
+        entry = {k: v for k, v in full_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
         if not entry:
             continue
         # torch counts for each parameter, apex's FusedAdam for each group, and its distributed Adam once.
@@ -126,7 +126,7 @@ def read_adam(
         tensors: dict[str, Any] = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
         if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise ValueError(
-                f"The saved state of {name(param)} has the keys {sorted(whole_entry)}. "
+                f"The saved state of {name(param)} has the keys {sorted(full_entry)}. "
                 "It is not from an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
             )
         tensors |= _read_master(entry, param, name)

@@ -22,7 +22,7 @@ class _GradHook:
     """A parameter's one hook. An optimizer that was replaced must not go on taking gradients."""
 
     def __init__(self) -> None:
-        self.listener: Callable[[], Listener | None] = _nobody
+        self.listener: Callable[[], Listener | None] = _no_listener
 
     @disable_dynamo
     def __call__(self, param: Tensor) -> None:
@@ -30,7 +30,7 @@ class _GradHook:
             listener.arrived(param)
 
 
-def _nobody() -> None:
+def _no_listener() -> None:
     return None
 
 
@@ -69,7 +69,7 @@ def is_listening(params: Iterable[Tensor], listener: Listener) -> bool:
 def stop_listening(params: Iterable[Tensor]) -> None:
     for param in params:
         if (hook := _hook_of(param)) is not None:
-            hook.listener = _nobody
+            hook.listener = _no_listener
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -82,7 +82,7 @@ class Bucket:
         return found
 
 
-def keeps_whole_gradient(param: Tensor) -> bool:
+def keeps_full_gradient(param: Tensor) -> bool:
     """Whether the caller may still work on this gradient between the last backward pass and the step."""
     return is_sequence_parallel(param) or _is_tied(param) or getattr(param, "main_grad", None) is not None
 
@@ -114,10 +114,10 @@ class BucketLayout:
         return param in self._placed and param not in self.retired
 
     def copy(self) -> "BucketLayout":
-        twin = BucketLayout(self.data, self.capacity, self.device, self.listed)
-        twin.params, twin.buckets, twin.history = list(self.params), list(self.buckets), list(self.history)
-        twin.places, twin._placed = dict(self.places), dict(self._placed)
-        return twin
+        clone = BucketLayout(self.data, self.capacity, self.device, self.listed)
+        clone.params, clone.buckets, clone.history = list(self.params), list(self.buckets), list(self.history)
+        clone.places, clone._placed = dict(self.places), dict(self._placed)
+        return clone
 
     def adopt_new_params(self) -> None:
         """Follow the optimizer's groups, and broadcast the first rank's weights of any new ones. Collective.
@@ -126,8 +126,8 @@ class BucketLayout:
         """
         listed, known = self.listed(), set(self.params)
         if new := [p for p in listed if p not in known and not is_lazy(p) and not p.is_meta]:
-            outline = [(tuple(p.shape), p.dtype, p.requires_grad, keeps_whole_gradient(p)) for p in new]
-            self.data.check_alike(outline, new[0].device)
+            signature = [(tuple(p.shape), p.dtype, p.requires_grad, keeps_full_gradient(p)) for p in new]
+            self.data.check_same_on_all_ranks(signature, new[0].device)
             self.data.broadcast(new)
         self._keep(listed, known.union(new))
 
@@ -157,7 +157,7 @@ class BucketLayout:
                 )
             # Rounding in a collective depends on the position, so the copies of a tied weight are cut alike.
             apart = id(param) if _is_tied(param) else None
-            kinds[self.data.sharding(param), param.dtype, keeps_whole_gradient(param), apart].append(param)
+            kinds[self.data.sharding(param), param.dtype, keeps_full_gradient(param), apart].append(param)
         for (sharding, dtype, late, _), members in kinds.items():
             for width, fragments in _cut(members, sharding.size, self.capacity):
                 self.buckets.append(bucket := Bucket(sharding, dtype, late, width, fragments))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.data import Sharding
 from nemo_optim.parallel.model import backend_for
@@ -57,16 +57,16 @@ class BufferPool:
             self._free.append(buffer.new_empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()))
 
 
-def start_reduce(whole: Tensor, total: Tensor, add: bool, sharding: Sharding, pool: BufferPool) -> Finish:
-    """Sum this rank's slice of every rank's bucket `whole`, and write the result to `total` or add it."""
+def start_reduce(full: Tensor, total: Tensor, add: bool, sharding: Sharding, pool: BufferPool) -> Finish:
+    """Sum this rank's slice of every rank's bucket `full`, and write the result to `total` or add it."""
     result = pool.take(len(total), total) if add else total
     complete: Finish = tuple
     if sharding.size == 1:
-        result.copy_(whole)
+        result.copy_(full)
     elif uses_messages(sharding.group, total.device):
-        complete = _exchange(whole.view(sharding.size, -1), result, sharding, pool)
+        complete = _exchange(full.view(sharding.size, -1), result, sharding, pool)
     else:
-        complete = _reduce_scatter(result, whole, group=sharding.group, async_op=True).wait
+        complete = _reduce_scatter(result, full, group=sharding.group, async_op=True).wait
 
     def finish() -> None:
         complete()
@@ -102,18 +102,18 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
     sharding, like = bucket.sharding, weights[bucket.params[0]]
     if uses_messages(sharding.group, like.device):
         return _gather_by_messages(bucket, weights)
-    whole = like.new_empty(bucket.size)
+    full = like.new_empty(bucket.size)
     # NCCL can be told to check its input for NaN, in padding too.
-    own = whole.view(sharding.size, -1)[sharding.rank].zero_()
+    own = full.view(sharding.size, -1)[sharding.rank].zero_()
     for fragment in bucket.own:
         fragment.of_buffer(own).copy_(fragment.of_param(weights[fragment.param]))
-    work = _all_gather(whole, own, group=sharding.group, async_op=True)
+    work = _all_gather(full, own, group=sharding.group, async_op=True)
 
     def finish() -> None:
         work.wait()
         torch._foreach_copy_(
             [fragment.of_param(weights[fragment.param]) for fragment in bucket.fragments],
-            [fragment.of_buffer(whole) for fragment in bucket.fragments],
+            [fragment.of_buffer(full) for fragment in bucket.fragments],
         )
 
     return finish
@@ -150,10 +150,10 @@ def gather_flat(part: Tensor, sharding: Sharding, device: torch.device) -> Tenso
     """Every rank's flat tensor, end to end and on the CPU."""
     if sharding.size == 1:
         return part.cpu()
-    whole = part.new_empty(sharding.size * len(part), device=device)
+    full = part.new_empty(sharding.size * len(part), device=device)
     # As bytes, because neither NCCL nor gloo has int16.
-    _all_gather(whole.view(torch.uint8), part.to(device).view(torch.uint8), group=sharding.group)
-    return whole.cpu()
+    _all_gather(full.view(torch.uint8), part.to(device).view(torch.uint8), group=sharding.group)
+    return full.cpu()
 
 
 def _others(sharding: Sharding) -> list[int]:

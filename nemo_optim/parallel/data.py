@@ -45,7 +45,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class DataParallelism:
-    everyone: ProcessGroup | None
+    process_group: ProcessGroup | None
     dense: Sharding
 
     @classmethod
@@ -61,7 +61,7 @@ class DataParallelism:
         check_group("process_group", process_group)
         check_group("distributed_process_group", distributed_process_group)
         check_group("redundant_process_group", redundant_process_group)
-        everyone = default_data_group() if process_group is None else process_group
+        process_group = default_data_group() if process_group is None else process_group
         given = distributed_process_group is not None or redundant_process_group is not None
         ways = {
             "distributed_process_group": given,
@@ -72,72 +72,74 @@ class DataParallelism:
         if len(chosen := [name for name, value in ways.items() if value]) > 1:
             raise ValueError(f"{' and '.join(chosen)} each say how to shard the state. Give only one")
         if given:
-            shared = everyone if distributed_process_group is None else distributed_process_group
-            return cls(everyone, _checked(Sharding(shared, redundant_process_group), everyone))
-        if distribute_within_nodes and group_size(everyone) > 1:
-            return cls(everyone, _split(everyone, _gather(socket.gethostname(), everyone)))
-        size = group_size(everyone)
+            shared = process_group if distributed_process_group is None else distributed_process_group
+            return cls(process_group, _checked(Sharding(shared, redundant_process_group), process_group))
+        if distribute_within_nodes and group_size(process_group) > 1:
+            return cls(process_group, _split(process_group, _gather(socket.gethostname(), process_group)))
+        size = group_size(process_group)
         width = (
             1 if disable_distributed_parameters else size if distributed_size is None else distributed_size
         )
         if not isinstance(width, Integral) or width < 1 or size % width:
             raise ValueError(f"distributed_size={width!r} must divide the {size} data-parallel ranks")
         if width in (1, size):
-            return cls(everyone, Sharding(everyone) if width == size else Sharding(None, everyone))
-        return cls(everyone, _split(everyone, [rank // width for rank in range(size)]))
+            return cls(
+                process_group, Sharding(process_group) if width == size else Sharding(None, process_group)
+            )
+        return cls(process_group, _split(process_group, [rank // width for rank in range(size)]))
 
     def sharding(self, param: Tensor) -> Sharding:
         return Sharding(expert_data_group()) if is_expert(param) else self.dense
 
     def all_ranks_of(self, sharding: Sharding) -> ProcessGroup | None:
         """The ranks whose gradients are summed under a sharding."""
-        return self.everyone if sharding == self.dense else sharding.group
+        return self.process_group if sharding == self.dense else sharding.group
 
     @cached_property
     def _ranks(self) -> set[int]:
-        return group_members(self.everyone)
+        return group_members(self.process_group)
 
     def check_device(self, device: torch.device) -> None:
-        if _device_for(self.everyone, device) != device:
+        if _device_for(self.process_group, device) != device:
             raise ValueError(
                 "The parameters are on the CPU, but the process group's backend is "
-                f"{dist.get_backend_config(self.everyone)}, which takes no CPU tensors. Move the model to "
-                "the GPU before training, or use a gloo group"
+                f"{dist.get_backend_config(self.process_group)}, which takes no CPU tensors. Move the "
+                "model to the GPU before training, or use a gloo group"
             )
 
-    def check_apart(self, model: ModelParallelism) -> None:
+    def check_disjoint(self, model: ModelParallelism) -> None:
         if len(self._ranks & group_members(model.group())) > 1:
             raise ValueError(
                 "process_group holds ranks of the model-parallel group, whose weights differ. Pass the "
                 "data-parallel group as process_group, or initialise megatron-core before the optimizer"
             )
-        if self.everyone is None and group_size(default_data_group()) > 1:
+        if self.process_group is None and group_size(default_data_group()) > 1:
             raise ValueError(
                 "The optimizer was built before the process group, so it would not reduce its gradients. "
                 "Build it after init_process_group()"
             )
 
-    def check_alike(self, outline: object, device: torch.device) -> None:
+    def check_same_on_all_ranks(self, signature: object, device: torch.device) -> None:
         """Ranks that would lay out other buckets must not start to exchange them."""
-        digest = zlib.crc32(repr(outline).encode())
-        if sum(self.highest([digest, -digest], device)):
+        digest = zlib.crc32(repr(signature).encode())
+        if sum(self.all_reduce_max([digest, -digest], device)):
             raise ValueError(
                 "The data-parallel ranks passed different parameters or options. Shapes, dtypes, order and "
                 "requires_grad must agree. With model parallelism, pass the data-parallel process_group"
             )
 
-    def highest(self, values: list[int], device: torch.device) -> list[int]:
-        if group_size(self.everyone) == 1:
+    def all_reduce_max(self, values: list[int], device: torch.device) -> list[int]:
+        if group_size(self.process_group) == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.int64, device=_device_for(self.everyone, device))
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.everyone)
+        tensor = torch.tensor(values, dtype=torch.int64, device=_device_for(self.process_group, device))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_group)
         return tensor.tolist()
 
     @torch.no_grad()
     def broadcast(self, params: list[Tensor]) -> None:
         """Give every rank the first rank's weights."""
         for param in params:
-            group = expert_data_group() if is_expert(param) else self.everyone
+            group = expert_data_group() if is_expert(param) else self.process_group
             if group_size(group) > 1 and param.numel():
                 values = param.detach().to(_device_for(group, param.device)).contiguous()
                 dist.broadcast(values, group=group, group_src=0)
@@ -149,28 +151,28 @@ class DataParallelism:
         counted = model.unique(params)
         if group_rank(self.dense.replicas):
             counted = [unique and is_expert(param) for unique, param in zip(counted, params, strict=True)]
-        groups = [self.everyone, model.group()]
+        groups = [self.process_group, model.group()]
         sizes = [group_size(group) for group in groups]
         if min(sizes) > 1 and sizes[0] * sizes[1] == dist.get_world_size():
             return NormScope(counted, [dist.group.WORLD])
         return NormScope(counted, groups)
 
 
-def _device_for(group: ProcessGroup | None, home: torch.device) -> torch.device:
+def _device_for(group: ProcessGroup | None, device: torch.device) -> torch.device:
     """Where a tensor can join a collective. An optimizer may be built before its model moves to the GPU."""
-    if home.type in ("cpu", "meta") and group is not None and group.size() > 1:
+    if device.type in ("cpu", "meta") and group is not None and group.size() > 1:
         return collective_device(group)
-    return home
+    return device
 
 
-def _checked(sharding: Sharding, everyone: ProcessGroup | None) -> Sharding:
+def _checked(sharding: Sharding, process_group: ProcessGroup | None) -> Sharding:
     shared, repeated = group_members(sharding.group), group_members(sharding.replicas)
-    fills = sharding.size * group_size(sharding.replicas) == group_size(everyone)
-    if not fills or len(shared & repeated) > 1 or not shared | repeated <= group_members(everyone):
+    fills = sharding.size * group_size(sharding.replicas) == group_size(process_group)
+    if not fills or len(shared & repeated) > 1 or not shared | repeated <= group_members(process_group):
         raise ValueError(
             f"distributed_process_group {sorted(shared)} and redundant_process_group {sorted(repeated)} "
             "must be a row and a column of a grid of process_group's ranks, "
-            f"{sorted(group_members(everyone))}"
+            f"{sorted(group_members(process_group))}"
         )
     return sharding
 
@@ -181,22 +183,22 @@ def _gather(value: Any, group: ProcessGroup | None) -> list[Any]:
     return values
 
 
-def _split(everyone: ProcessGroup | None, labels: list[Any]) -> Sharding:
+def _split(process_group: ProcessGroup | None, labels: list[Any]) -> Sharding:
     """Shard among the ranks with this one's label. It makes groups, so all the job's ranks call it."""
-    assert everyone is not None
+    assert process_group is not None
     rows: dict[Any, list[int]] = {}
-    for label, rank in zip(labels, dist.get_process_group_ranks(everyone), strict=True):
+    for label, rank in zip(labels, dist.get_process_group_ranks(process_group), strict=True):
         rows.setdefault(label, []).append(rank)
     if len(counts := {len(row) for row in rows.values()}) > 1:
         raise ValueError(
             f"distribute_within_nodes needs equally many of these ranks on each node, not {sorted(counts)}"
         )
-    row = rows[labels[everyone.rank()]]
+    row = rows[labels[process_group.rank()]]
     column = [other[row.index(dist.get_rank())] for other in rows.values()]
     own = tuple(row), tuple(column)
-    timeout = group_timeout(everyone)
+    timeout = group_timeout(process_group)
     made = {
-        ranks: dist.new_group(ranks, timeout, dist.get_backend(everyone))
+        ranks: dist.new_group(ranks, timeout, dist.get_backend(process_group))
         for ranks in sorted({ranks for pair in _gather(own, None) for ranks in pair if len(ranks) > 1})
     }
     return Sharding(*map(made.get, own))

@@ -20,7 +20,7 @@ from nemo_optim.torch_internals import (
     without_subclass_overrides,
 )
 
-_HARMLESS = [Tensor.grad, Tensor.requires_grad, GRAD_HOOKS_ATTRIBUTE]
+_GRAD_ATTRIBUTES = [Tensor.grad, Tensor.requires_grad, GRAD_HOOKS_ATTRIBUTE]
 """Attributes that `zero_grad` touches. They need not wait for the weight."""
 _DOUBLE_BUFFERED = 2
 """Gathers in flight without overlap, so that one travels while the other is unpacked."""
@@ -128,7 +128,7 @@ class WeightGatherer:
         def intercept(
             cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if any(getattr(func, "__self__", None) is attribute for attribute in _HARMLESS):
+            if any(getattr(func, "__self__", None) is attribute for attribute in _GRAD_ATTRIBUTES):
                 with without_subclass_overrides():
                     return func(*args)
             guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]

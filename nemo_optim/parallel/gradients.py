@@ -68,14 +68,14 @@ def sum_sequence_parallel_grads(params: Iterable[Tensor], group: ProcessGroup | 
         group: The tensor-parallel ranks. By default megatron-core's.
     """
     check_group("group", group)
-    marked = [param for param in _trainable(params) if is_sequence_parallel(param)]
-    if marked and group is None:
+    sequence_parallel = [param for param in _trainable(params) if is_sequence_parallel(param)]
+    if sequence_parallel and group is None:
         if (state := megatron_state()) is not None:
             group = state.get_tensor_model_parallel_group()
         elif group_size(default_data_group()) > 1:
             raise ValueError("Pass the tensor-parallel group, or initialise megatron-core's groups first")
-    if marked and group_size(group) > 1:
-        _Reduction(marked, group, 1.0).finish()
+    if sequence_parallel and group_size(group) > 1:
+        _Reduction(sequence_parallel, group, 1.0).finish()
 
 
 def reduce_data_parallel_grads(
@@ -164,15 +164,15 @@ class _Reduction:
         self._params, self._factor, self._grads = params, factor, gradients_of(params)
         sizes = [param.numel() for param in params]
         self._flat = params[0].new_empty(sum(sizes) + len(params), dtype=torch.float32)
-        *pieces, self._flags = self._flat.split([*sizes, len(params)])
-        self._pieces = [piece.view(param.shape) for piece, param in zip(pieces, params, strict=True)]
+        *parts, self._flags = self._flat.split([*sizes, len(params)])
+        self._views = [part.view(param.shape) for part, param in zip(parts, params, strict=True)]
         self._flags.fill_(1)
-        for index, (piece, grad) in enumerate(zip(self._pieces, self._grads, strict=True)):
+        for index, (view, grad) in enumerate(zip(self._views, self._grads, strict=True)):
             if grad is None:
-                piece.zero_()
+                view.zero_()
                 self._flags[index].zero_()
             else:
-                piece.copy_(grad)
+                view.copy_(grad)
         self._work = dist.all_reduce(self._flat, group=group, async_op=True)
 
     @torch.no_grad()
@@ -180,8 +180,8 @@ class _Reduction:
         self._work.wait()
         missing = any(grad is None for grad in self._grads)
         used = self._flags.tolist() if missing else [1] * len(self._params)
-        for param, grad, piece, wanted in zip(self._params, self._grads, self._pieces, used, strict=True):
+        for param, grad, view, wanted in zip(self._params, self._grads, self._views, used, strict=True):
             if wanted:
                 if grad is None:
                     grad = param.grad = torch.empty_like(param)
-                torch.mul(piece, self._factor, out=grad)
+                torch.mul(view, self._factor, out=grad)

@@ -20,7 +20,7 @@ from torch import Tensor
 from nemo_optim.kernels.checks import TensorError, check_gradient
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.parallel.backward import after_backward, is_listening, listen
-from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_whole_gradient
+from nemo_optim.parallel.buckets import Bucket, BucketLayout, keeps_full_gradient
 from nemo_optim.parallel.gradients import gradients_of, plain_grad
 from nemo_optim.parallel.model import group_size, is_expert, megatron_state
 from nemo_optim.parallel.slices import GradientSlices, is_local
@@ -59,7 +59,7 @@ class GradientReducer:
         self.layout, self._dtype, self._overlap = layout, dtype, overlap and _may_overlap(layout)
         if self._overlap:
             _overlapping.add(self)
-        mean = 1 / group_size(layout.data.everyone) if average else 1.0
+        mean = 1 / group_size(layout.data.process_group) if average else 1.0
         # Dividing afterwards is free, as the kernels scale anyway. Only fp16 lacks the range for the sum.
         before, self.factor = (mean, 1.0) if dtype == torch.float16 else (1.0, mean)
         self.slices = GradientSlices(layout, dtype, before)
@@ -75,7 +75,7 @@ class GradientReducer:
     def clear(self) -> None:
         self.slices.clear()
         self._round: _Round | None = None
-        self._in_pass = self._damaged = False
+        self._in_pass = self._interrupted = False
         self.contributed: set[Tensor] = set()
         """The parameters that have had a gradient on this rank."""
         self._reduced: set[Bucket] = set()
@@ -100,7 +100,7 @@ class GradientReducer:
         try:
             yield
         except BaseException:
-            self._damaged = True
+            self._interrupted = True
             raise
 
     @property
@@ -142,16 +142,16 @@ class GradientReducer:
         for late in (False, True):
             buckets = self._buckets(late)
             reduced = (param for bucket in buckets if bucket in self._reduced for param in bucket.params)
-            by_hand = any(param.grad is not None and param in self.layout for param in reduced)
-            if by_hand and group_size(self.layout.data.everyone) > 1:
+            set_manually = any(param.grad is not None and param in self.layout for param in reduced)
+            if set_manually and group_size(self.layout.data.process_group) > 1:
                 # Asking the others would make every step wait for the device.
                 warnings.warn(
                     "A .grad was set after its bucket had been reduced, so all are reduced again. Every rank "
                     "must set one, or this rank waits in vain. overlap_grad_sync=False avoids that.",
                     stacklevel=1,
                 )
-            if owed := [bucket for bucket in buckets if by_hand or bucket not in self._reduced]:
-                self._finish(self._begin_round(owed, final=True))
+            if pending := [bucket for bucket in buckets if set_manually or bucket not in self._reduced]:
+                self._finish(self._begin_round(pending, final=True))
         self.slices.sum_over_replicas()
 
     def find_used(self) -> set[Tensor]:
@@ -182,7 +182,7 @@ class GradientReducer:
         return used - self.layout.retired
 
     def _prepare_sync(self) -> None:
-        if self._damaged:
+        if self._interrupted:
             raise RuntimeError(
                 "An error interrupted the reduction or the step, so only a part of these gradients is left. "
                 "Call the optimizer's zero_grad() on every rank, and run the backward pass again"
@@ -213,7 +213,7 @@ class GradientReducer:
         return [bucket for bucket in self.order if bucket.late == late]
 
     def _take_early(self, param: Tensor) -> None:
-        if not keeps_whole_gradient(param):
+        if not keeps_full_gradient(param):
             with suppress(TensorError):  # it stays in `.grad`, where `sync` refuses it by name
                 self._take_grad(param)
 
@@ -281,14 +281,14 @@ class GradientReducer:
                 self._reduce_next(current)
             self.slices.wait()
         # A parameter can be given an attribute or a `main_grad` after it was placed.
-        if current.final or not (current.repeats or any(map(keeps_whole_gradient, current.params))):
+        if current.final or not (current.repeats or any(map(keeps_full_gradient, current.params))):
             self._reduced.update(current.buckets)
         if self._arrivals is not None and self._overlap and not is_capturing(self.layout.device):
             self._learn_order(self._arrivals)
 
     def _learn_order(self, arrivals: dict[Tensor, int]) -> None:
         """Follow the first rank's backward pass. Parameter groups do not list parameters in that order."""
-        buckets, groups = self.layout.buckets, [self.layout.data.everyone]
+        buckets, groups = self.layout.buckets, [self.layout.data.process_group]
         if (state := megatron_state()) and any(map(is_expert, self.layout.params)):
             groups.append(state.get_tensor_model_parallel_group())  # an expert's replicas may lie across it
         complete = [max(arrivals.get(param, math.inf) for param in bucket.params) for bucket in buckets]
@@ -301,16 +301,18 @@ class GradientReducer:
 
 def _may_overlap(layout: BucketLayout) -> bool:
     """Two reducers in one backward pass could start their buckets in another order on each rank."""
-    group = layout.data.everyone
+    group = layout.data.process_group
 
-    def has_rival() -> bool:
-        return any(r.layout.data.everyone is group and is_listening(r.layout.params, r) for r in _overlapping)
+    def has_other_reducer() -> bool:
+        return any(
+            r.layout.data.process_group is group and is_listening(r.layout.params, r) for r in _overlapping
+        )
 
     if group_size(group) == 1:
         return True
-    if has_rival():
+    if has_other_reducer():
         gc.collect()  # it may only be waiting for this
-    if not layout.data.highest([has_rival()], layout.device)[0]:
+    if not layout.data.all_reduce_max([has_other_reducer()], layout.device)[0]:
         return True
     warnings.warn(
         "Another DistributedFusedAdam reduces over these ranks during backward, so this one holds whole "

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.parallel.buckets import Bucket, BucketLayout, Fragment
 from nemo_optim.parallel.collectives import BufferPool, Finish, start_reduce
 from nemo_optim.parallel.model import group_rank, group_size
@@ -80,15 +80,15 @@ class GradientSlices:
     def reduce(self, bucket: Bucket) -> None:
         """Start a bucket's reduction, then finish the one before, whose buffer the next bucket can fill."""
         self.open(bucket)
-        whole = self._staged[bucket].close()
+        full = self._staged[bucket].close()
         if is_local(bucket):
             return
         del self._staged[bucket]
         self.open_buckets.remove(bucket)
-        finish = start_reduce(whole, self[bucket], bucket in self._filled, bucket.sharding, self._pool)
+        finish = start_reduce(full, self[bucket], bucket in self._filled, bucket.sharding, self._pool)
         self._filled.add(bucket)
         self._finish_in_flight()
-        self._in_flight = bucket, whole, finish
+        self._in_flight = bucket, full, finish
 
     def wait(self) -> None:
         self._finish_in_flight()
@@ -108,9 +108,9 @@ class GradientSlices:
     def _finish_in_flight(self) -> None:
         if self._in_flight is None:
             return
-        (bucket, whole, finish), self._in_flight = self._in_flight, None
+        (bucket, full, finish), self._in_flight = self._in_flight, None
         finish()
-        self._pool.give_back(whole)
+        self._pool.give_back(full)
         if group_size(bucket.sharding.replicas) > 1:
             self._awaiting_replicas[bucket] = None
             self._reductions[bucket] += 1

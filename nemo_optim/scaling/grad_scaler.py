@@ -22,6 +22,12 @@ from nemo_optim.kernels.interface import is_capturing
 
 FORMAT_VERSION = 1
 _FP32 = torch.finfo(torch.float32)
+_RENAMED = {
+    "_alarm": "_floor_warning",
+    "_allowance": "_hysteresis_tracker",
+    "_init_allowance": "_init_hysteresis_tracker",
+}
+"""The attributes that have another name in released pickles."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +114,9 @@ class GradScaler(torch.amp.GradScaler):
         settings.check("init_scale", init_scale)
         super().__init__(torch.device(device).type, float(init_scale), enabled=enabled)
         self._apply(settings)
-        self._init_allowance = hysteresis
-        self._allowance: Tensor | None = None
-        self._alarm = DeferredWarning()
+        self._init_hysteresis_tracker = hysteresis
+        self._hysteresis_tracker: Tensor | None = None
+        self._floor_warning = DeferredWarning()
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, in place. Needed only to read or edit them before the step."""
@@ -155,7 +161,7 @@ class GradScaler(torch.amp.GradScaler):
         """torch's keys, and all else that decides the coming scales."""
         if not self._enabled:
             return {}
-        own = {"_hysteresis_tracker": self._get_allowance(), "format_version": FORMAT_VERSION}
+        own = {"_hysteresis_tracker": self._get_hysteresis_tracker(), "format_version": FORMAT_VERSION}
         return super().state_dict() | asdict(self._settings()) | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -178,29 +184,33 @@ class GradScaler(torch.amp.GradScaler):
         settings.check("scale", scale)
         super().load_state_dict(state_dict | values | {"scale": scale})
         self._apply(settings)
-        self._init_allowance = state_dict.get("_hysteresis_tracker", settings.hysteresis)
-        if self._allowance is not None:
-            self._allowance.fill_(self._init_allowance)
+        self._init_hysteresis_tracker = state_dict.get("_hysteresis_tracker", settings.hysteresis)
+        if self._hysteresis_tracker is not None:
+            self._hysteresis_tracker.fill_(self._init_hysteresis_tracker)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_init_allowance": self._get_allowance(), "_allowance": None}
+        tracker = {"_init_hysteresis_tracker": self._get_hysteresis_tracker(), "_hysteresis_tracker": None}
+        return super().__getstate__() | tracker
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({_RENAMED.get(name, name): value for name, value in state.items()})
 
     def _adjust(self, overflow: Tensor) -> None:
         scale, clean_steps = self._check_scale_growth_tracker("update")
-        allowance = self._allowance
-        assert allowance is not None
+        overflows_left = self._hysteresis_tracker
+        assert overflows_left is not None
         clean_steps.add_(1).mul_(~overflow)
         grow = clean_steps >= self._growth_interval
         clean_steps.mul_(~grow)
-        allowance.sub_(overflow.int()).clamp_(min=0)
-        back_off = overflow & (allowance == 0)
-        allowance.masked_fill_(~overflow if self._consecutive_hysteresis else grow, self._hysteresis)
+        overflows_left.sub_(overflow.int()).clamp_(min=0)
+        back_off = overflow & (overflows_left == 0)
+        overflows_left.masked_fill_(~overflow if self._consecutive_hysteresis else grow, self._hysteresis)
 
         lower = (scale * self._backoff_factor).clamp_(min=self._min_scale)
         higher = (scale * self._growth_factor).clamp_(self._min_scale, self._max_scale)
         stuck = back_off & (lower == scale)
         scale.copy_(torch.where(back_off, lower, torch.where(grow & higher.isfinite(), higher, scale)))
-        self._alarm.watch(
+        self._floor_warning.watch(
             stuck,
             1,
             "Gradients overflowed with the loss scale at its floor, so it cannot back off and such steps "
@@ -220,7 +230,9 @@ class GradScaler(torch.amp.GradScaler):
                 "Run one step before the capture"
             )
         super()._lazy_init_scale_growth_tracker(dev)
-        self._allowance = torch.full((), self._init_allowance, dtype=torch.int32, device=dev)
+        self._hysteresis_tracker = torch.full(
+            (), self._init_hysteresis_tracker, dtype=torch.int32, device=dev
+        )
 
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
@@ -229,8 +241,12 @@ class GradScaler(torch.amp.GradScaler):
             return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
         return {found_inf.device: grads_of(optimizer).unscale(inv_scale).to(found_inf)}
 
-    def _get_allowance(self) -> int:
-        return self._init_allowance if self._allowance is None else int(self._allowance)
+    def _get_hysteresis_tracker(self) -> int:
+        return (
+            self._init_hysteresis_tracker
+            if self._hysteresis_tracker is None
+            else int(self._hysteresis_tracker)
+        )
 
     def _settings(self) -> _Settings:
         return _Settings(*(getattr(self, f"_{field.name}") for field in fields(_Settings)))

@@ -147,7 +147,7 @@ def _launch(config: Config, world: World | None, corpus: data.Corpus) -> int:
 
 def _train_rank(config: Config, corpus: data.Corpus, world: World) -> int:
     """Take a device, lock the run folder, join the process group and train."""
-    from nemo_optim.kernels.triton_setup import use_local_cache
+    from nemo_optim.kernels.gpu.setup import use_local_cache
     from nemo_optim.training.launch.device import pick_device
     from nemo_optim.training.launch.process_groups import process_group
 

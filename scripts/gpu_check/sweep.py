@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim import MegatronFusedAdam
-from nemo_optim.kernels import triton_backend
+from nemo_optim.kernels.gpu import backend as triton_backend
 from scripts.benchmark_step import TRAFFIC, memory_pass
 from scripts.gpu_check.context import Context, require
 from scripts.measuring import interleave
@@ -133,6 +133,6 @@ def sweep(context: Context) -> None:
         best = min(seconds, key=seconds.__getitem__)
     context.note("The current and the best settings again, since the fastest of many is partly luck:")
     speedup = measure(current) / measure(best)
-    context.note(f"The best settings are {speedup:.3f} times as fast. In kernels/triton_backend.py they are:")
+    context.note(f"The best settings are {speedup:.3f} times as fast. In kernels/gpu/backend.py they are:")
     for name, values in best.constants().items():
         context.note(f"  {name}: {values}")

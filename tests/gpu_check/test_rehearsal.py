@@ -45,7 +45,7 @@ def test_each_target_is_judged_by_itself(share, peer_seconds, verdicts):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")
 def test_the_sweep_reports_a_variant_that_is_wrong_and_does_not_pick_it(tmp_path, monkeypatch):
-    from nemo_optim.kernels import triton_backend
+    from nemo_optim.kernels.gpu import backend as triton_backend
     from scripts.gpu_check import sweep
     from scripts.gpu_check.rehearsal import rehearsing
 

@@ -1,11 +1,15 @@
 """`save_state` and `load_state`, with sharded state and split models."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from nemo_optim import GradScaler
 from tests.integrations.accelerate_jobs import KINDS, Job, launched, make_groups
 from tests.support.targets import assert_same, snapshot
+
+RELEASED = Path(__file__).parents[1] / "fixtures/format1-accelerate"
 
 
 @launched()
@@ -71,3 +75,20 @@ def test_a_checkpoint_moves_to_other_data_parallel_sizes_only(ranks, tmp_path):
     ranks.run(2, load, "fused", 2, whole, "not split over 2")
     ranks.run(4, save, "fused", 4, split)
     ranks.run(2, load, "fused", 2, split, "'model-parallel ranks': 4.*'model-parallel ranks': 2")
+
+
+@launched()
+def continue_from_released_files(kind):
+    job = Job(kind, make_groups(2), GradScaler("cpu"), torch.bfloat16, seed=5)
+    job.accelerator.load_state(RELEASED / kind)
+    job.accelerator.backward(sum(param.square().sum() for param in job.block.parameters()))
+    job.optimizer.step()
+    return snapshot(job.optimizer) | {"scaler": job.optimizer.scaler.state_dict()}
+
+
+@pytest.mark.parametrize("kind", ["fused", "distributed"])
+def test_the_released_files_of_a_split_model_continue(ranks, kind):
+    expected = torch.load(RELEASED / "next_step.pt")[kind]
+    for actual, saved in zip(ranks.run(2, continue_from_released_files, kind), expected, strict=True):
+        assert actual.pop("scaler") == saved.pop("scaler")
+        assert_same(actual, saved)

@@ -269,7 +269,7 @@ def make_mistakes():
     assert isinstance(model, DistributedDataParallel)
 
 
-def test_set_ups_that_would_go_wrong(ranks):
+def test_setups_that_would_go_wrong(ranks):
     ranks.run(2, make_mistakes)
 
 

@@ -94,7 +94,7 @@ class Thawing(Model):
 
 
 @tidy()
-def frozen_and_misfit(path):
+def frozen_and_mismatched(path):
     fit(1, model=Thawing()).save_checkpoint(path)
     same(outcome(fit(2, path, model=Thawing())), outcome(fit(2, model=Thawing())))
 
@@ -110,7 +110,7 @@ def frozen_and_misfit(path):
 
 
 def test_frozen_layers_other_masters_and_other_shapes(ranks, tmp_path):
-    ranks.run(2, frozen_and_misfit, tmp_path / "half.ckpt")
+    ranks.run(2, frozen_and_mismatched, tmp_path / "half.ckpt")
 
 
 class Unfreeze(BaseFinetuning):

@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_optim.kernels import triton_backend
-from nemo_optim.kernels.interface import HYPER_COLUMNS, Verdict
+from nemo_optim.kernels.gpu import backend as triton_backend
+from nemo_optim.kernels.interface import HYPERPARAM_COLUMNS, StepDecision
 from tests.kernels.variants import VARIANTS, name, one_row
 
 TARGETS = {
@@ -49,8 +49,8 @@ def compile_every_variant(target):
         backend = triton_backend.TritonBackend(torch.device("cpu"))
         backend.measure([grad], [True], torch.ones(()))
         update = backend.prepare(one_row("cpu", weight, grad, moment, moment, master))
-        hypers = torch.zeros(1, HYPER_COLUMNS, dtype=torch.float64)
-        update(hypers, Verdict(torch.ones(()), torch.tensor(False)))
+        hyperparams = torch.zeros(1, HYPERPARAM_COLUMNS, dtype=torch.float64)
+        update(hyperparams, StepDecision(torch.ones(()), torch.tensor(False)))
     return found
 
 

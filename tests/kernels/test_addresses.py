@@ -58,7 +58,7 @@ def test_another_dtype_at_the_same_address(compiled):
 
 @pytest.mark.parametrize("columns", [slice(1, 2050), slice(1, None, 3)])
 @pytest.mark.parametrize("rows", [1, slice(1, 3)])
-def test_the_neighbours_of_a_view_are_untouched(compiled, rows, columns):
+def test_the_neighbors_of_a_view_are_untouched(compiled, rows, columns):
     buffer = torch.ones(4, 2100, dtype=torch.bfloat16, device=compiled.device)
     param = torch.nn.Parameter(buffer[rows, columns])
     param.grad = torch.ones_like(param)

@@ -21,8 +21,8 @@ def step_to(target, values, dtype, master_dtype):
     batch = one_row(
         target.device, weight, exp_avg=-values, exp_avg_sq=torch.ones(values.shape), master=master
     )
-    hypers = torch.tensor([[1, 0, 0, -torch.inf, -torch.inf, 0, 0, 0]], dtype=torch.float64)
-    apply(target.backend, batch, hypers=hypers)
+    hyperparams = torch.tensor([[1, 0, 0, -torch.inf, -torch.inf, 0, 0, 0]], dtype=torch.float64)
+    apply(target.backend, batch, hyperparams=hyperparams)
     return batch.weights[0].cpu(), batch.masters[0].cpu()
 
 

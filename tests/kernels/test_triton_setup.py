@@ -15,8 +15,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from nemo_optim import MegatronFusedAdam, MixedPrecisionOptimizer, doctor
-from nemo_optim.kernels import triton_setup
 from nemo_optim.kernels.dispatch import resolve_backend
+from nemo_optim.kernels.gpu import setup as triton_setup
 
 triton = pytest.importorskip("triton")
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"

@@ -4,7 +4,7 @@ import torch
 
 from nemo_optim.kernels.checks import FLOATS, MASTER_DTYPES, MOMENT_DTYPES
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Batch, Verdict, hyper_row
+from nemo_optim.kernels.interface import Batch, StepDecision, hyperparam_row
 
 VARIANTS = [
     (weight, master, grad, moment)
@@ -27,10 +27,12 @@ def one_row(device, weight, grad=None, exp_avg=None, exp_avg_sq=None, master=Non
     return Batch(*([tensor] for tensor in tensors), [torch.zeros((), device=device)], [0], [offset])
 
 
-def apply(backend, batch, lr=0.0, betas=(0.9, 0.999), weight_decay=0.0, factor=1.0, hypers=None):
+def apply(backend, batch, lr=0.0, betas=(0.9, 0.999), weight_decay=0.0, factor=1.0, hyperparams=None):
     device = batch.weights[0].device
-    if hypers is None:
-        hypers = torch.tensor([hyper_row(lr, betas, 1e-8, weight_decay, True, True)], dtype=torch.float64)
-    verdict = Verdict(torch.tensor(factor, device=device), torch.tensor(False, device=device))
-    Kernels(backend).update(batch, hypers, verdict)
+    if hyperparams is None:
+        hyperparams = torch.tensor(
+            [hyperparam_row(lr, betas, 1e-8, weight_decay, True, True)], dtype=torch.float64
+        )
+    decision = StepDecision(torch.tensor(factor, device=device), torch.tensor(False, device=device))
+    Kernels(backend).update(batch, hyperparams, decision)
     return batch

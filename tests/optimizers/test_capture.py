@@ -58,7 +58,7 @@ def advance(eager, graphed, replay, seed, overflow=False):
     assert bool(graphed.optimizer.last_step.skipped) == overflow
 
 
-def test_replays_follow_new_gradients_rates_and_overflows(triton):
+def test_replays_follow_new_gradients_learning_rates_and_overflows(triton):
     eager, graphed, replay = twins(triton)
     scales = []
     for seed, overflow in enumerate([False, True, True, False, False]):
@@ -70,7 +70,7 @@ def test_replays_follow_new_gradients_rates_and_overflows(triton):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")  # a replay never calls step()
-def test_replays_follow_a_scheduler_of_rate_and_betas(triton):
+def test_replays_follow_a_scheduler_of_learning_rate_and_betas(triton):
     eager, graphed, replay = twins(triton)
     schedules = [torch.optim.lr_scheduler.OneCycleLR(job.optimizer, 0.1, 10) for job in (eager, graphed)]
     for seed in range(3):
@@ -79,7 +79,7 @@ def test_replays_follow_a_scheduler_of_rate_and_betas(triton):
             schedule.step()
 
 
-def test_replays_follow_the_callers_rate_tensor(triton):
+def test_replays_follow_the_callers_learning_rate_tensor(triton):
     rate = torch.tensor(1e-2, dtype=torch.float64, device=triton.device)
     eager, graphed, replay = twins(triton, lr=rate)
     rate.fill_(0.25)
@@ -188,7 +188,7 @@ def test_a_step_reads_nothing_on_the_host(triton):
     assert float(job.optimizer.state[job.params[0]]["step"]) == 2
 
 
-def test_the_plain_back_end_steps_tensors_that_have_no_values():
+def test_the_plain_backend_steps_tensors_that_have_no_values():
     param = torch.nn.Parameter(torch.empty(5, dtype=torch.bfloat16, device="meta"))
     param.grad = torch.empty_like(param)
     optimizer = MegatronFusedAdam([param], max_norm=1.0, capturable=True, backend="torch")

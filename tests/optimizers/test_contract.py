@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from nemo_optim import MegatronFusedAdam, MixedPrecisionOptimizer
-from nemo_optim.kernels import numba_backend
+from nemo_optim.kernels.cpu import backend as numba_backend
 from nemo_optim.parallel import slices
 from tests.support.oracle import Oracle, close
 from tests.support.replicas import Job, assert_replicas_equal, backward, sharded, world

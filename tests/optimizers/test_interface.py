@@ -94,7 +94,7 @@ def test_torch_schedulers(schedule, capturable):
     torch.testing.assert_close(params, copies)
 
 
-def test_a_rate_that_was_read_keeps_its_value():
+def test_a_learning_rate_that_was_read_keeps_its_value():
     group = CPU.adam(CPU.params(2), lr=0.5, capturable=True).param_groups[0]
     base = group["lr"]
     for factor in (0.5, 0.25, 1.0):
@@ -106,7 +106,7 @@ def test_a_rate_that_was_read_keeps_its_value():
 
 
 @both_modes
-def test_the_callers_rate_tensor_is_read_at_each_step(capturable):
+def test_the_callers_learning_rate_tensor_is_read_at_each_step(capturable):
     params, rate = CPU.params(5), torch.tensor(0.1)
     optimizer = CPU.adam(params, lr=rate, capturable=capturable)
     oracle = Oracle(optimizer)

@@ -50,7 +50,7 @@ def test_a_first_step_in_inference_mode(build):
 
 
 @both_modes
-def test_groups_never_come_to_share_a_rate(capturable):
+def test_groups_never_come_to_share_a_learning_rate(capturable):
     optimizer = CPU.adam(CPU.params(1), lr=0.1, capturable=capturable)
     optimizer.add_param_group({"params": CPU.params(1), "lr": optimizer.param_groups[0]["lr"]})
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda _: 0.5])
@@ -63,7 +63,7 @@ def test_groups_never_come_to_share_a_rate(capturable):
 
 
 @both_modes
-def test_the_callers_rate_tensor_survives_a_load(capturable):
+def test_the_callers_learning_rate_tensor_survives_a_load(capturable):
     rate, groups = torch.tensor(1.0), [{"params": CPU.params(1)} for _ in range(2)]
     optimizer = CPU.adam(groups, lr=rate, capturable=capturable)
     saved = CPU.adam([{"params": CPU.params(1)} for _ in range(2)], lr=0.5).state_dict()

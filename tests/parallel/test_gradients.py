@@ -51,7 +51,7 @@ def sum_marked():
     return all_reduce.call_count, [param.grad.unique().tolist() for param in params]
 
 
-def test_only_marked_gradients_are_summed_and_in_one_call(ranks):
+def test_only_sequence_parallel_gradients_are_summed_and_in_one_call(ranks):
     assert ranks.run(2, sum_marked) == [(1, [[3], [3], [1]]), (1, [[3], [3], [2]])]
 
 

@@ -41,7 +41,7 @@ def step_a_spread_model(kind, make_groups, sizes):
     tp, pp, ep = (sizes.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
     dp, like = dist.get_world_size() // tp // pp, torch.empty(130)
 
-    def pieces(tensor, stage, expert):
+    def shards(tensor, stage, expert):
         """For each kind of parameter: its marks, its name in the model, and the ranks that add to it."""
         everyone = [(0, d) for d in range(dp)]
         found = [
@@ -50,21 +50,21 @@ def step_a_spread_model(kind, make_groups, sizes):
             ({"sequence_parallel": True}, (2, stage), [(t, d) for t in range(tp) for d in range(dp)]),
             ({"tensor_model_parallel": True, "shared": stage > 0}, (3, tensor), everyone),
         ]
-        marks = {"allreduce": False, "tensor_model_parallel": True}
-        return found + [(marks, (4, stage, tensor, expert), everyone[expert::ep])] * (ep > 1)
+        attributes = {"allreduce": False, "tensor_model_parallel": True}
+        return found + [(attributes, (4, stage, tensor, expert), everyone[expert::ep])] * (ep > 1)
 
     places = [(t, s, e) for t in range(tp) for s in range(pp) for e in range(ep)]
     whole = {
         name: sum(draw(like, *name, *by) for by in among) / dp
         for p in places
-        for _, name, among in pieces(*p)
+        for _, name, among in shards(*p)
     }
     norm = torch.cat(list(whole.values())).double().norm()
 
-    own = pieces(tensor, stage, expert)
+    own = shards(tensor, stage, expert)
     params = [torch.nn.Parameter(torch.ones(130)) for _ in own]
-    for param, (marks, _, _) in zip(params, own, strict=True):
-        vars(param).update(marks)
+    for param, (attributes, _, _) in zip(params, own, strict=True):
+        vars(param).update(attributes)
     groups = [{"params": params[::2]}, {"params": params[1::2]}]
     options |= {"max_norm": 1.0}
     if kind == "distributed":
@@ -80,7 +80,10 @@ def step_a_spread_model(kind, make_groups, sizes):
     def step(poisoned):
         optimizer.zero_grad()
         for _ in range(2):
-            grads = [draw(like, *n, tensor * ("sequence_parallel" in marks), data) / 2 for marks, n, _ in own]
+            grads = [
+                draw(like, *n, tensor * ("sequence_parallel" in attributes), data) / 2
+                for attributes, n, _ in own
+            ]
             if poisoned is not None and dist.get_rank() == dist.get_world_size() - 1:
                 grads[poisoned][0] = math.inf
             scaler.scale(

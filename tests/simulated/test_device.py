@@ -156,7 +156,7 @@ def test_a_host_read_planted_in_the_step_is_found_by_its_line(cuda):
 
 
 def test_triton_refuses_a_host_pointer(cuda):
-    from nemo_optim.kernels.triton_backend import TritonBackend
+    from nemo_optim.kernels.gpu.backend import TritonBackend
 
     assert TritonBackend(FIRST).measure([on_device(4)], [True], on_device()) == 4
     with pytest.raises(ValueError, match="cannot be accessed from Triton: it is on cpu"):

@@ -74,7 +74,7 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def recording(self, capturing):
-        from nemo_optim.kernels import triton_backend
+        from nemo_optim.kernels.gpu import backend as triton_backend
 
         real = triton_backend.launch
 

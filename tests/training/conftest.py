@@ -36,7 +36,7 @@ class Result:
 @pytest.fixture
 def machine(tmp_path_factory, monkeypatch):
     """An empty folder that stands for /dev and /sys, outside any SLURM job, whatever the tests run on."""
-    from nemo_optim.kernels import gpus
+    from nemo_optim.kernels.gpu import detection as gpus
 
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.setattr(gpus, "_ROOT", tmp_path_factory.mktemp("machine"))

@@ -195,12 +195,12 @@ class _Accelerator(DataParallelBatches):
     @contextmanager
     def _without_wrappers(self) -> Iterator[None]:
         """Hide our wrappers from Accelerate's own clips, which unscale every optimizer that it knows."""
-        everyone, ours = self._optimizers, self._wrappers  # type: ignore[has-type]
-        self._optimizers = [optimizer for optimizer in everyone if optimizer not in ours]
+        optimizers, ours = self._optimizers, self._wrappers  # type: ignore[has-type]
+        self._optimizers = [optimizer for optimizer in optimizers if optimizer not in ours]
         try:
             yield
         finally:
-            self._optimizers = everyone
+            self._optimizers = optimizers
 
 
 def _listed(parameters: Params) -> list[Tensor]:

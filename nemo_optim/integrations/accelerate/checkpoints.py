@@ -13,7 +13,7 @@ from torch.nn import Module
 from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.parallel.model import group_rank, group_size
 
-ELSEWHERE = {"saved_by_model_parallel_rank": True}
+PLACEHOLDER = {"saved_by_model_parallel_rank": True}
 """Stands in Accelerate's one optimizer file when each part of the model has its own."""
 _FORMAT_VERSION = 1
 
@@ -29,7 +29,7 @@ def saving(accelerator: Accelerator, wrappers: list[Any]) -> Iterator[None]:
             stack.enter_context(accelerator.register_save_state_pre_hook(partial(_save_part, wrappers)))
         sharded = [wrapper for wrapper in wrappers if wrapper.optimizer.grads.sharded]
         for wrapper in [] if split or each_node else sharded:
-            wrapper.stand_in = wrapper.optimizer.state_dict(gather_on_root=True) or ELSEWHERE
+            wrapper.placeholder = wrapper.optimizer.state_dict(gather_on_root=True) or PLACEHOLDER
         yield
     if split or sharded:
         accelerator.wait_for_everyone()
@@ -46,7 +46,7 @@ def loading(accelerator: Accelerator, wrappers: list[Any], strict: bool) -> Iter
 def _in_checkpoint(wrappers: list[Any]) -> Iterator[ExitStack]:
     with ExitStack() as stack:
         for wrapper in wrappers:
-            stack.callback(setattr, wrapper, "stand_in", None)
+            stack.callback(setattr, wrapper, "placeholder", None)
             if wrapper.optimizer.grads.sharded:
                 wrapper.optimizer.param_sync()
             if wrapper.groups.spreads_experts:
@@ -81,7 +81,7 @@ def _save_part(wrappers: list[Any], models: list[Module], weights: list[Any], fo
         torch.save(part | {"optimizers": states}, _part(folder, group_rank(groups.model)))
     weights.clear()
     for wrapper in wrappers:
-        wrapper.stand_in = ELSEWHERE
+        wrapper.placeholder = PLACEHOLDER
 
 
 def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: str) -> None:
@@ -106,7 +106,7 @@ def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: 
         raise ValueError(f"{folder} was saved with {saved}, but this run has {here}. They must be the same")
     for wrapper, state in zip(wrappers, part["optimizers"], strict=True):
         wrapper.optimizer.load_state_dict(state)
-        wrapper.stand_in = ELSEWHERE
+        wrapper.placeholder = PLACEHOLDER
     for model, weights in zip(models, part["models"], strict=True):
         model.load_state_dict(weights, strict=strict)
     models.clear()

@@ -14,7 +14,7 @@ from nemo_optim.integrations.accelerate.groups import ProcessGroups
 from nemo_optim.parallel.data import DataParallelism, Sharding
 from nemo_optim.parallel.model import group_members
 
-_BARE = "_prepared_without_ddp"
+_NO_DDP = "_prepared_without_ddp"
 
 
 def wrappers(objects: Iterable[Any]) -> list[Any]:
@@ -37,9 +37,9 @@ def prepare(
     owners = [w for w in ours if w.groups.splits_model or trains(w, model.parameters())]
     if not owners:
         return prepare_model(False)
-    if (by_hand := _find_ddp(model)) is not None:
+    if (users_ddp := _find_ddp(model)) is not None:
         for wrapper in owners:
-            _follow(wrapper, by_hand.module, by_hand)
+            _follow(wrapper, users_ddp.module, users_ddp)
         return prepare_model(True)
     groups = [wrapper.groups for wrapper in owners]
     fresh = not getattr(model, "_is_accelerate_prepared", False)  # one that was evaluated first gets no DDP
@@ -60,7 +60,7 @@ def prepare(
                 stacklevel=2,
             )
         prepared = prepare_model(True)
-    vars(model)[_BARE] = True
+    vars(model)[_NO_DDP] = True
     for each in groups:
         each.under_ddp -= set(model.parameters())
     # As DDP would have:
@@ -80,18 +80,18 @@ def follow_earlier_models(accelerator: Accelerator, models: list[Module], wrappe
         if not trains(wrapper, model.parameters()):
             continue
         # Accelerate keeps the model as it was given, and marks whatever it returned.
-        wrapped = not {"_is_accelerate_prepared", _BARE} & vars(model).keys()
-        if (by_hand := _find_ddp(model)) is not None:
-            _follow(wrapper, by_hand.module, by_hand)
+        wrapped = not {"_is_accelerate_prepared", _NO_DDP} & vars(model).keys()
+        if (users_ddp := _find_ddp(model)) is not None:
+            _follow(wrapper, users_ddp.module, users_ddp)
         elif wrapped and accelerator.distributed_type != DistributedType.XLA:
             _follow(wrapper, model, None)
 
 
-def check_others_are_reduced(prepared: list[Module], optimizers: list[Any], *bare: Module) -> None:
+def check_others_are_reduced(prepared: list[Module], optimizers: list[Any], *without_ddp: Module) -> None:
     """Refuse Accelerate's own wrapper where there is no DDP, or where the ranks' models differ."""
     ours = wrappers(optimizers)
     others = _params_of(optimizer for optimizer in optimizers if optimizer not in ours)
-    models = [*bare, *(model for model in prepared if _BARE in vars(model))]
+    models = [*without_ddp, *(model for model in prepared if _NO_DDP in vars(model))]
     split = any(wrapper.groups.splits_model for wrapper in ours)
     if (others and split) or any(not others.isdisjoint(model.parameters()) for model in models):
         raise ValueError(

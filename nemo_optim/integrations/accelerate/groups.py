@@ -53,9 +53,9 @@ def find_groups(optimizer: ClippingOptimizer, data: ProcessGroup | None, process
         )
     model = grads.parallelism.group()
     if isinstance(grads, ShardedGrads):
-        if data is not None and group_members(data) != group_members(grads.data.everyone):
+        if data is not None and group_members(data) != group_members(grads.data.process_group):
             raise ValueError("data_parallel_group differs from the optimizer's process_group. Drop it")
-        data = grads.data.everyone
+        data = grads.data.process_group
     elif data is None:
         split = (
             getattr(p, "tensor_model_parallel", False) or is_sequence_parallel(p)

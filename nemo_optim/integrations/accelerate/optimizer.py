@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from nemo_optim.diagnostics import name_of, params_of
 from nemo_optim.grads.base import LastStep, check_norm_type
 from nemo_optim.integrations.accelerate import accelerator as extension
-from nemo_optim.integrations.accelerate.checkpoints import ELSEWHERE
+from nemo_optim.integrations.accelerate.checkpoints import PLACEHOLDER
 from nemo_optim.integrations.accelerate.groups import find_groups
 from nemo_optim.integrations.accelerate.window import Window
 from nemo_optim.optimizers.base import ClippingOptimizer, run_closure
@@ -65,7 +65,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
         self.accelerator: Any = accelerator
         self.groups = find_groups(ours, data_parallel_group, accelerator.num_processes)
         self.window = Window(self.groups, bucket_cap_mb)
-        self.stand_in: dict[str, Any] | None = None
+        self.placeholder: dict[str, Any] | None = None
         """What Accelerate writes and reads in place of the state dict, while it saves or loads."""
         extension.install(accelerator, self, scaler)
         # Its placement of the state is a save and a load, which sharded state has no use for.
@@ -140,12 +140,12 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
 
     def state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state dict. That of a `DistributedFusedAdam` is collective."""
-        return self.optimizer.state_dict() if self.stand_in is None else self.stand_in
+        return self.optimizer.state_dict() if self.placeholder is None else self.placeholder
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.stand_in is not None:
+        if self.placeholder is not None:
             return
-        if isinstance(state_dict, dict) and state_dict.keys() == ELSEWHERE.keys():
+        if isinstance(state_dict, dict) and state_dict.keys() == PLACEHOLDER.keys():
             raise ValueError("This state is in one file for each model-parallel rank. Use load_state")
         self.optimizer.load_state_dict(state_dict)
 

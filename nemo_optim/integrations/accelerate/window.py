@@ -30,14 +30,16 @@ class Window:
         groups, grads, params = self._groups, self._optimizer.grads, params_of(self._optimizer)
         if grads.parallelism.group() is not groups.model:
             raise RuntimeError("megatron-core's groups have changed. Set them up before AcceleratedOptimizer")
-        owed = [] if grads.sharded or group_size(groups.data) == 1 else params
-        if (owed := [param for param in owed if param not in groups.under_ddp]) and self._still_reduced():
-            owed = []
+        pending = [] if grads.sharded or group_size(groups.data) == 1 else params
+        if (
+            pending := [param for param in pending if param not in groups.under_ddp]
+        ) and self._still_reduced():
+            pending = []
         self._reduced = None
         if group_size(groups.tensor) > 1:
             sum_sequence_parallel_grads(params, groups.tensor)
-        if owed:
-            reduce_data_parallel_grads(owed, groups.data, bucket_cap_mb=self._bucket_cap_mb)
+        if pending:
+            reduce_data_parallel_grads(pending, groups.data, bucket_cap_mb=self._bucket_cap_mb)
 
     def norm(self, scaler: GradScaler | None) -> Tensor:
         """Return the norm that the coming step will find. It changes no gradient's scale."""

@@ -8,7 +8,7 @@ from fsspec.utils import get_protocol
 
 from nemo_optim.checkpoint import folders
 from nemo_optim.checkpoint.dcp import check_files
-from nemo_optim.optimizers.sharded.chunks import SHARDED, read_whole
+from nemo_optim.optimizers.sharded.chunks import SHARDED, read_full
 
 MAIN = "lightning.pt"
 """Lightning's own checkpoint, in which each sharded optimizer has only an outline."""
@@ -52,7 +52,7 @@ def consolidate_checkpoint(folder: str | os.PathLike, file: str | os.PathLike) -
         check_files(chunks)
         del checkpoint[folders.CHUNKS_KEY]
         checkpoint["optimizer_states"] = [
-            read_whole(state, chunks) if SHARDED in state else state
+            read_full(state, chunks) if SHARDED in state else state
             for state in checkpoint["optimizer_states"]
         ]
     file.parent.mkdir(parents=True, exist_ok=True)

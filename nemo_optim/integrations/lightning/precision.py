@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from nemo_optim.diagnostics import WarnOnce
-from nemo_optim.integrations.lightning.steppers import CLIP_SOURCE, Stepper, bare
+from nemo_optim.integrations.lightning.steppers import CLIP_SOURCE, Stepper, unwrap
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.scaling import amp
 from nemo_optim.scaling.grad_scaler import GradScaler
@@ -178,7 +178,7 @@ class FusedPrecision(Precision):
 
     def _stepper(self, optimizer: Optimizer) -> Stepper:
         """Make a stepper on demand, as a callback may replace the optimizers."""
-        if (optimizer := bare(optimizer)) not in self._steppers:
+        if (optimizer := unwrap(optimizer)) not in self._steppers:
             self._steppers[optimizer] = Stepper(optimizer)
         return self._steppers[optimizer]
 

@@ -17,7 +17,7 @@ from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 CLIP_SOURCE = "Lightning's gradient_clip_val"
 
 
-def bare(optimizer: Any) -> Optimizer:
+def unwrap(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
 
 

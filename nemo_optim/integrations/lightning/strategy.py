@@ -19,7 +19,7 @@ from nemo_optim.checkpoint.dcp import check_files
 from nemo_optim.diagnostics import params_of
 from nemo_optim.integrations.lightning.files import MAIN, find_folder, local_path, main_file, nemo_name
 from nemo_optim.integrations.lightning.precision import FusedPrecision
-from nemo_optim.integrations.lightning.steppers import bare, find_ours
+from nemo_optim.integrations.lightning.steppers import find_ours, unwrap
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.sharded import chunks as sharded
 from nemo_optim.parallel.buffers import broadcast_buffers
@@ -113,10 +113,10 @@ class Zero2Strategy(DDPStrategy):
             optimizer.param_sync()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if not isinstance(optimizer := bare(optimizer), DistributedFusedAdam):
+        if not isinstance(optimizer := unwrap(optimizer), DistributedFusedAdam):
             return super().optimizer_state(optimizer)
         if self._sharded_checkpoints:
-            return sharded.outline(optimizer, self.optimizers.index(optimizer))
+            return sharded.placeholder(optimizer, self.optimizers.index(optimizer))
         return optimizer.state_dict(gather_on_root=True) or {}
 
     def save_checkpoint(

@@ -36,7 +36,7 @@ class ApexInterface(Optimizer):
 
     @property
     def process_group(self) -> ProcessGroup | None:
-        return self.grads.data.everyone
+        return self.grads.data.process_group
 
     @property
     def distributed_process_group(self) -> ProcessGroup | None:
@@ -141,6 +141,6 @@ class ApexInterface(Optimizer):
 
     def _own(self, params: Params) -> list[Tensor]:
         params, known = [params] if isinstance(params, Tensor) else list(params), set(params_of(self))
-        if strangers := [param for param in params if param not in known and param.requires_grad]:
-            raise ValueError(f"{name_of(self, strangers[0])} is not one of this optimizer's parameters")
+        if unknown := [param for param in params if param not in known and param.requires_grad]:
+            raise ValueError(f"{name_of(self, unknown[0])} is not one of this optimizer's parameters")
         return params

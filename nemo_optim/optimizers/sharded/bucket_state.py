@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Batch, Verdict
-from nemo_optim.kernels.pages import with_huge_pages
+from nemo_optim.kernels.interface import Batch, StepDecision
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.gatherer import FlatWeights
 
-BLANKS = {"master": math.nan}
+INITIAL_VALUES = {"master": math.nan}
 """What state starts as, where that is not zero. A master that is NaN gives way to its weight."""
 
 
@@ -60,7 +60,7 @@ class BucketState:
         """
         self.steps.zero_()
         for name, flat in self._state.items():
-            flat.fill_(BLANKS.get(name, 0))
+            flat.fill_(INITIAL_VALUES.get(name, 0))
         self._other_form = {}
         if self.master_key and master_form not in (None, self.master_key):
             self._other_form[master_form] = self._blank(master_form, MASTER_KEYS[master_form])
@@ -97,7 +97,7 @@ class BucketState:
         return [fragment.of_buffer(flat) for fragment in self.bucket.own]
 
     def _blank(self, name: str, dtype: torch.dtype) -> Tensor:
-        return self._empty(self.bucket.width, dtype).fill_(BLANKS.get(name, 0))
+        return self._empty(self.bucket.width, dtype).fill_(INITIAL_VALUES.get(name, 0))
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return with_huge_pages(torch.empty(size, dtype=dtype, device=self._device))
@@ -119,15 +119,15 @@ class HostBucketState(BucketState):
 
     def fetch(self, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]) -> "OffloadTransfer":
         """Start the copies to the host."""
-        batch, homes = Batch.empty(), []
+        batch, device_weights = Batch.empty(), []
         for row, fragment in enumerate(self.bucket.own):
             if fragment.param in used:
-                homes.append(fragment.of_param(weights[fragment.param]))
-                weight = self._host_weights[row].copy_(homes[-1], non_blocking=True)
+                device_weights.append(fragment.of_param(weights[fragment.param]))
+                weight = self._host_weights[row].copy_(device_weights[-1], non_blocking=True)
                 self._add_row(batch, row, weight, self._host_grads[row].copy_(self.grads[row], True), groups)
         on_gpu = self._device.type == "cuda"
         event = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-        return OffloadTransfer(self._kernels, batch, homes, event)
+        return OffloadTransfer(self._kernels, batch, device_weights, event)
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         if self._device.type == "cuda":
@@ -138,12 +138,12 @@ class HostBucketState(BucketState):
 class OffloadTransfer:
     """Steps one slice on the host, once its copies have arrived."""
 
-    def __init__(self, kernels: Kernels, batch: Batch, homes: list[Tensor], event: Any) -> None:
-        self._kernels, self._batch, self._homes, self._event = kernels, batch, homes, event
+    def __init__(self, kernels: Kernels, batch: Batch, device_weights: list[Tensor], event: Any) -> None:
+        self._kernels, self._batch, self._device_weights, self._event = kernels, batch, device_weights, event
 
-    def update_and_return(self, hypers: Tensor, verdict: Verdict) -> None:
+    def update_and_return(self, hyperparams: Tensor, decision: StepDecision) -> None:
         if self._event is not None:
             self._event.synchronize()
-        self._kernels.update(self._batch, hypers, verdict)
-        for home, weight in zip(self._homes, self._batch.weights, strict=True):
-            home.copy_(weight, non_blocking=True)
+        self._kernels.update(self._batch, hyperparams, decision)
+        for device_weight, weight in zip(self._device_weights, self._batch.weights, strict=True):
+            device_weight.copy_(weight, non_blocking=True)

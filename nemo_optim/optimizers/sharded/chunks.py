@@ -20,12 +20,12 @@ from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.parallel.model import group_rank
 
-Outline = dict[str, Any]
+Placeholder = dict[str, Any]
 SHARDED = "sharded"
 """The key that marks an outline. It has no `state`, so no optimizer takes it for a state dict."""
 
 
-def outline(optimizer: AdamBase, number: int) -> Outline:
+def placeholder(optimizer: AdamBase, number: int) -> Placeholder:
     shapes = [list(param.shape) for param in params_of(optimizer)]
     return {"param_groups": optimizer.save_groups(), SHARDED: {"optimizer": number, "shapes": shapes}}
 
@@ -40,10 +40,10 @@ def own_chunks(optimizer: AdamBase, number: int) -> list[Chunk]:
     ]
 
 
-def load(optimizer: Optimizer, saved: Outline, folder: Path) -> None:
+def load(optimizer: Optimizer, saved: Placeholder, folder: Path) -> None:
     """Load sharded state. Each rank of a sharded optimizer reads only its own slices."""
     if not (isinstance(optimizer, AdamBase) and optimizer.grads.sharded):
-        optimizer.load_state_dict(read_whole(saved, folder))
+        optimizer.load_state_dict(read_full(saved, folder))
         return
     number, metadata = saved[SHARDED]["optimizer"], read_metadata(folder)
     keys, forms = metadata.state_dict_metadata, {}
@@ -65,7 +65,7 @@ def load(optimizer: Optimizer, saved: Outline, folder: Path) -> None:
     optimizer.load_groups(settings)
 
 
-def read_whole(saved: Outline, folder: Path) -> dict[str, Any]:
+def read_full(saved: Placeholder, folder: Path) -> dict[str, Any]:
     """Return the state dict that the optimizer itself would have given."""
     metadata = read_metadata(folder)
     state: dict[int, dict[str, Any]] = {}

@@ -54,10 +54,10 @@ def read_lookahead(value: int | None) -> int | None:
     return value if value is None else int(value)
 
 
-def check_state_device(device: torch.device | str | None, home: torch.device) -> None:
-    wanted = home if device is None else torch.device(device)
-    if wanted.type != home.type or (home.index is not None and wanted.index not in (None, home.index)):
+def check_state_device(device: torch.device | str | None, actual: torch.device) -> None:
+    wanted = actual if device is None else torch.device(device)
+    if wanted.type != actual.type or (actual.index is not None and wanted.index not in (None, actual.index)):
         raise ValueError(
-            f"device={str(device)!r}, but the parameters are on {home}, and the state lies with them. "
+            f"device={str(device)!r}, but the parameters are on {actual}, and the state lies with them. "
             "Leave device out. To keep the state on the host, use offload_fraction"
         )

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Batch, Verdict
+from nemo_optim.kernels.interface import Batch, StepDecision
 from nemo_optim.optimizers.base import StateShard, stepping
 from nemo_optim.optimizers.masters import MasterPolicy
-from nemo_optim.optimizers.sharded.bucket_state import BLANKS, BucketState, HostBucketState
+from nemo_optim.optimizers.sharded.bucket_state import INITIAL_VALUES, BucketState, HostBucketState
 from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.gatherer import FlatWeights
 from nemo_optim.parallel.reducer import GradientReducer
@@ -77,7 +77,7 @@ class ShardedState:
             self.started.remove(param)
             for shard in self.shards_of(param):
                 for name, tensor in {"step": shard.step, **shard.tensors}.items():
-                    tensor.fill_(BLANKS.get(name, 0))  # type: ignore[union-attr]
+                    tensor.fill_(INITIAL_VALUES.get(name, 0))  # type: ignore[union-attr]
 
     def reset_for_load(self, master_forms: Mapping[Tensor, str | None]) -> None:
         """Blank all state, with room for the saved masters of these parameters in their saved form."""
@@ -100,7 +100,7 @@ class ShardedState:
         return weights
 
     def update(
-        self, weights: FlatWeights, groups: dict[Tensor, int], hypers: Tensor, verdict: Verdict
+        self, weights: FlatWeights, groups: dict[Tensor, int], hyperparams: Tensor, decision: StepDecision
     ) -> None:
         """Step the buckets on the device while the host steps the offloaded ones."""
         used = self._reducer.find_used()
@@ -108,14 +108,14 @@ class ShardedState:
         batch, transfers = Batch.empty(), []
         if any(isinstance(state, HostBucketState) for state in self.buckets.values()):
             # Read now, because a read would later wait for all the copies.
-            on_host = hypers.cpu(), verdict.to(torch.device("cpu"))
-            if on_host[1].skipped:
+            on_host = hyperparams.cpu(), decision.to(torch.device("cpu"))
+            if on_host[1].found_inf:
                 return
         for state in self.buckets.values():
             if isinstance(state, HostBucketState):
                 transfers.append(state.fetch(weights, used, groups))
             else:
                 state.add_rows(batch, weights, used, groups)
-        self._kernels.update(batch, hypers, verdict)
+        self._kernels.update(batch, hyperparams, decision)
         for transfer in transfers:
             transfer.update_and_return(*on_host)

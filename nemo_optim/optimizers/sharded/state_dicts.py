@@ -22,21 +22,23 @@ from nemo_optim.parallel.model import group_rank, group_size
 Entries = dict[Tensor, dict[str, Any]]
 
 
-def save_whole(state: ShardedState, keep: bool) -> Entries:
+def save_full(state: ShardedState, keep: bool) -> Entries:
     """Gather each parameter's entry to the CPU. Collective. One that was never stepped has none."""
     entries: Entries = defaultdict(dict)
     for shard in state.buckets.values():
         bucket = shard.bucket
-        counts = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(bucket.sharding.size, -1)
+        step_counts = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(
+            bucket.sharding.size, -1
+        )
         for name, flat in shard.tensors().items():
-            whole = gather_flat(flat, bucket.sharding, state.layout.device)
+            full = gather_flat(flat, bucket.sharding, state.layout.device)
             for index, fragment in enumerate(bucket.fragments):
-                step = counts[fragment.start // bucket.width, index]  # from the rank where it begins
+                step = step_counts[fragment.start // bucket.width, index]  # from the rank where it begins
                 if keep and step > 0:
                     entry = entries[fragment.param]
                     if name not in entry:
-                        entry.update({"step": step.clone(), name: whole.new_empty(fragment.param.shape)})
-                    fragment.of_param(entry[name].view(-1)).copy_(fragment.of_buffer(whole))
+                        entry.update({"step": step.clone(), name: full.new_empty(fragment.param.shape)})
+                    fragment.of_param(entry[name].view(-1)).copy_(fragment.of_buffer(full))
     for param, entry in entries.items():
         if "master" in entry and (blank := entry["master"].isnan()).any():
             entry["master"] = torch.where(blank, param.detach().to("cpu", torch.float32), entry["master"])
@@ -45,20 +47,20 @@ def save_whole(state: ShardedState, keep: bool) -> Entries:
 
 def save_shard(state: ShardedState) -> Entries:
     """Give every parameter an entry on every rank, even an empty one, so that all load the same kinds."""
-    pieces: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
-    counts: dict[Tensor, Tensor] = {}
+    shards_by_key: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
+    step_counts: dict[Tensor, Tensor] = {}
     for shard in state.buckets.values():
         steps = dict(zip(shard.bucket.params, shard.steps.cpu(), strict=True))
-        counts.update((fragment.param, steps[fragment.param]) for fragment in shard.bucket.own)
+        step_counts.update((fragment.param, steps[fragment.param]) for fragment in shard.bucket.own)
         for name, flat in shard.tensors().items():
             for param in shard.bucket.params:
-                pieces[param].setdefault(name, [flat[:0]])
+                shards_by_key[param].setdefault(name, [flat[:0]])
             for fragment in shard.bucket.own:
-                pieces[fragment.param][name].append(fragment.of_buffer(flat))
+                shards_by_key[fragment.param][name].append(fragment.of_buffer(flat))
     return {
-        param: {"step": counts.get(param, torch.zeros((), dtype=torch.float32, device="cpu")).clone()}
+        param: {"step": step_counts.get(param, torch.zeros((), dtype=torch.float32, device="cpu")).clone()}
         | {name: torch.cat(parts).cpu() for name, parts in named.items()}
-        for param, named in pieces.items()
+        for param, named in shards_by_key.items()
     }
 
 
@@ -113,7 +115,7 @@ def _place_as_saved(
     return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
 
 
-def load(state: ShardedState, saved: SavedAdam, whole: bool) -> None:
+def load(state: ShardedState, saved: SavedAdam, full: bool) -> None:
     """Replace all state with checked entries, of the whole state or of this rank's shard."""
     entries = saved.state
     state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})
@@ -124,15 +126,15 @@ def load(state: ShardedState, saved: SavedAdam, whole: bool) -> None:
         for fragment, step in zip(shard.bucket.own, shard.own_steps, strict=True):
             if (entry := entries.get(fragment.param)) is None:
                 continue
-            source = fragment if whole else fragment._replace(offset=read[fragment.param])
+            source = fragment if full else fragment._replace(offset=read[fragment.param])
             read[fragment.param] += fragment.size
             step.fill_(entry["step"])
             for name, flat in tensors.items():
-                if (piece := _piece(entry, name, source, fragment)) is not None:
-                    fragment.of_buffer(flat).copy_(piece)
+                if (saved_part := _saved_part(entry, name, source, fragment)) is not None:
+                    fragment.of_buffer(flat).copy_(saved_part)
 
 
-def _piece(entry: dict[str, Any], name: str, source: Fragment, fragment: Fragment) -> Tensor | None:
+def _saved_part(entry: dict[str, Any], name: str, source: Fragment, fragment: Fragment) -> Tensor | None:
     if name in entry:
         return source.of_param(entry[name].reshape(-1))
     if name in MASTER_KEYS and "remainder" in entry and fragment.param.dtype == torch.bfloat16:
@@ -151,8 +153,8 @@ def _check_regular(layout: BucketLayout) -> None:
 
 def _position(layout: BucketLayout) -> dict[str, int]:
     return {
-        "data-parallel size": group_size(layout.data.everyone),
-        "data-parallel rank": group_rank(layout.data.everyone),
+        "data-parallel size": group_size(layout.data.process_group),
+        "data-parallel rank": group_rank(layout.data.process_group),
         "sharding size": layout.data.dense.size,
         "bucket size": layout.capacity,
     }

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from nemo_optim.kernels.gpus import count_gpus, machine_has_gpus, why_no_gpu
+from nemo_optim.kernels.gpu.detection import count_gpus, machine_has_gpus, why_no_gpu
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch import slurm
 from nemo_optim.training.launch.console import warn

@@ -87,7 +87,7 @@ def free_during_backward():
     return peaks
 
 
-def test_whole_gradients_are_freed_during_backward_once_their_order_is_known(ranks):
+def test_full_gradients_are_freed_during_backward_once_their_order_is_known(ranks):
     assert ranks.run(2, free_during_backward) == [[6, 0]] * 2
 
 

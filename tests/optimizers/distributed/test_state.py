@@ -65,7 +65,7 @@ def pass_on(weights, saved, options):
     return optimizer.state_dict(gather_on_root=True)
 
 
-def test_the_whole_state_moves_between_sizes_and_optimizers(ranks):
+def test_the_full_state_moves_between_sizes_and_optimizers(ranks):
     params = model()
     fused = MegatronFusedAdam(params)
     run(fused, params, [0])
@@ -141,7 +141,7 @@ def test_fewer_elements_than_ranks(ranks):
     ranks.run(4, fewer_elements_than_ranks)
 
 
-def refuse_misfits():
+def refuse_mismatches():
     job = Job(model()).run([0])
     before, shard, whole = (
         snapshot(job.optimizer),
@@ -178,7 +178,7 @@ def refuse_misfits():
 
 
 def test_state_that_does_not_fit_changes_nothing(ranks):
-    ranks.run(2, refuse_misfits)
+    ranks.run(2, refuse_mismatches)
 
 
 def file_sizes():

@@ -68,18 +68,20 @@ def test_random_jobs_over_nccl(ranks, seed):
     ranks.run(2, random_job, seed, Target("auto", "cuda"), backend="nccl")
 
 
-def large_pieces(name, wire):
+def large_fragments(name, grad_sync_dtype):
     params = CPU.params(5, (500, 400), 3, 7, 70_001, 40_000, dtype=torch.bfloat16)
     with route(name):
-        job = Job(params, bucket_cap_mb=0.5, grad_sync_dtype=wire, overlap_param_sync=True).run([0])
+        job = Job(params, bucket_cap_mb=0.5, grad_sync_dtype=grad_sync_dtype, overlap_param_sync=True).run(
+            [0]
+        )
         first, second = backward(params, 1), backward(params, 2, uses=lambda rank, index: index != 4 or rank)
         job.step({param: first[param] + second[param] for param in params})
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize(("name", "wire"), [("gloo", "bf16"), ("gloo", "fp32"), ("nccl", "bf16")])
-def test_pieces_large_enough_to_travel_alone(ranks, size, name, wire):
-    ranks.run(size, large_pieces, name, wire)
+@pytest.mark.parametrize(("name", "grad_sync_dtype"), [("gloo", "bf16"), ("gloo", "fp32"), ("nccl", "bf16")])
+def test_fragments_large_enough_to_travel_alone(ranks, size, name, grad_sync_dtype):
+    ranks.run(size, large_fragments, name, grad_sync_dtype)
 
 
 def sum_in_fp32():

@@ -30,47 +30,47 @@ _INSTRUCTIONS = {
 _COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.eq: "=="}
 
 
-class Lanes(types.Type):
+class Vector(types.Type):
     def __init__(self, element: str, count: int) -> None:
-        super().__init__(f"Lanes({element}, {count})")
+        super().__init__(f"Vector({element}, {count})")
         self.element, self.count = element, count
 
     @property
-    def vector(self) -> Any:
+    def llvm_type(self) -> Any:
         return ir.VectorType(_ELEMENTS[self.element], self.count)
 
 
-@register_model(Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, lanes.vector)
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm_type)
 
 
-def repeat(builder: Any, scalar: Any, count: int) -> Any:
+def splat(builder: Any, scalar: Any, count: int) -> Any:
     index = ir.IntType(32)
     first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, index(0))
     return builder.shuffle_vector(first, first, ir.VectorType(index, count)(None))
 
 
-def _first_lanes(*kinds: Any) -> Lanes | None:
-    return next((kind for kind in kinds if isinstance(kind, Lanes)), None)
+def _first_vector(*kinds: Any) -> Vector | None:
+    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
 
 
 def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    lanes = _first_lanes(*kinds)
-    assert lanes is not None
+    vector = _first_vector(*kinds)
+    assert vector is not None
     return [
         value
-        if isinstance(kind, Lanes)
-        else repeat(builder, context.cast(builder, value, kind, _SCALARS[lanes.element]), lanes.count)
+        if isinstance(kind, Vector)
+        else splat(builder, context.cast(builder, value, kind, _SCALARS[vector.element]), vector.count)
         for kind, value in zip(kinds, values, strict=True)
     ]
 
 
 def _define(function: Callable[..., Any]) -> None:
     def result(left, right):  # type: ignore[no-untyped-def]  # Numba cannot copy annotations
-        lanes = _first_lanes(left, right)
-        return Lanes(MASK, lanes.count) if lanes and function in _COMPARISONS else lanes
+        vector = _first_vector(left, right)
+        return Vector(MASK, vector.count) if vector and function in _COMPARISONS else vector
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         operands = _operands(context, builder, signature.args, args)
@@ -82,7 +82,7 @@ def _define(function: Callable[..., Any]) -> None:
         )
 
     type_callable(function)(lambda context: result)
-    for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *kinds)(emit)
 
 
@@ -95,21 +95,21 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.select(args[0], *_operands(context, builder, signature.args[1:], args[1:]))
 
-    lanes = _first_lanes(chosen, other)
-    return lanes and (lanes(mask, chosen, other), emit)
+    vector = _first_vector(chosen, other)
+    return vector and (vector(mask, chosen, other), emit)
 
 
 def _call(name: str) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = args[0].type
-        kind, symbol = ir.FunctionType(vector, [vector]), f"llvm.{name}.v{vector.count}f32"
+        llvm_type = args[0].type
+        kind, symbol = ir.FunctionType(llvm_type, [llvm_type]), f"llvm.{name}.v{llvm_type.count}f32"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), args)
 
     return emit
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.bitcast(args[0], signature.return_type.vector)
+    return builder.bitcast(args[0], signature.return_type.llvm_type)
 
 
 @intrinsic
@@ -118,32 +118,32 @@ def sqrt(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def magnitude(_: Any, value: Any) -> Any:
+def fabs(_: Any, value: Any) -> Any:
     return value(value), _call("fabs")
 
 
 @intrinsic
 def bits_of(_: Any, value: Any) -> Any:
-    return Lanes(BITS, value.count)(value), _bitcast
+    return Vector(BITS, value.count)(value), _bitcast
 
 
 @intrinsic
 def from_bits(_: Any, bits: Any) -> Any:
-    return Lanes(FLOAT, bits.count)(bits), _bitcast
+    return Vector(FLOAT, bits.count)(bits), _bitcast
 
 
 @intrinsic
 def through_fp16(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fpext(
-            builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), value.count)), value.vector
+            builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), value.count)), value.llvm_type
         )
 
     return value(value), emit
 
 
 @intrinsic
-def add_up(_: Any, value: Any) -> Any:
+def reduce_sum(_: Any, value: Any) -> Any:
     """The sum of a power of two of lanes, in fp64 and in a fixed order."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

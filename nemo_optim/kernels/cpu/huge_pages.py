@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-_WORTHWHILE = 1 << 21
+_MIN_BYTES = 1 << 21
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:
     """Takes a tensor that has not been written yet. This is only a hint, and changes no result."""
-    if fresh.is_cpu and fresh.nbytes >= _WORTHWHILE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if fresh.is_cpu and fresh.nbytes >= _MIN_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         length = (fresh.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise()(ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

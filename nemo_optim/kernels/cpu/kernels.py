@@ -14,14 +14,13 @@ import numba
 import numpy as np
 from numba import float32, int64
 
-from nemo_optim.kernels import interface as hyper
-from nemo_optim.kernels import table
+from nemo_optim.kernels import interface, table
 from nemo_optim.kernels.bits import HALF_ULP, MIX1, MIX2, QUIET_NAN, STEP_STRIDE
-from nemo_optim.kernels.numba_intrinsics import (
+from nemo_optim.kernels.cpu.intrinsics import (
     IS_BF16,
     IS_FP16,
     IS_INT16,
-    claim,
+    fetch_add,
     indices,
     kind,
     load,
@@ -30,7 +29,7 @@ from nemo_optim.kernels.numba_intrinsics import (
     store,
     zeros,
 )
-from nemo_optim.kernels.numba_lanes import add_up, bits_of, from_bits, magnitude, sqrt, through_fp16, where
+from nemo_optim.kernels.cpu.vectors import bits_of, fabs, from_bits, reduce_sum, sqrt, through_fp16, where
 
 _MAX, _TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
 _WIDTH = 32
@@ -71,7 +70,7 @@ def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums
     """Write the sum of squares of each chunk that this thread can claim."""
     unscale = inv_scale[0]
     while True:
-        chunk = claim(counter)
+        chunk = fetch_add(counter)
         if chunk >= end:
             return
         row, start, stop = _locate(rows, chunk, length)
@@ -82,35 +81,36 @@ def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums
                 prefetch(grad_tag, grad, span(i + _MEASURE_AHEAD, _WIDTH))
                 g = load(grad_tag, grad, span(i, _WIDTH)) * unscale
                 partial = partial + g * g
-            total += add_up(partial)
+            total += reduce_sum(partial)
         for i in range(rest, stop):
             last = load(grad_tag, grad, span(i, 1)) * unscale
-            total += add_up(last * last)
+            total += reduce_sum(last * last)
         sums[chunk] = total * rows[row, table.COUNTED]
 
 
 @_kernel
-def decide(rows: Any, hypers: Any, skipped: Any, coefficients: Any) -> None:
+def decide(rows: Any, hyperparams: Any, found_inf: Any, coefficients: Any) -> None:
     """Advance each tensor's count, and work out its coefficients in fp64."""
-    if skipped[0]:
+    if found_inf[0]:
         return
     for row in range(len(rows)):
         count = load(float32(0), rows[row, table.STEP], span(0, 1)) + 1
         store(float32(0), rows[row, table.STEP], span(0, 1), count)
-        h, c, step = hypers[rows[row, table.GROUP]], coefficients[row], add_up(count)
-        c[0], c[1], c[2], c[3] = h[hyper.GAIN1], h[hyper.GAIN2], h[hyper.EPS], h[hyper.L2]
-        c[4] = h[hyper.LR] * h[hyper.DECAY]
-        c[5] = h[hyper.LR] / -math.expm1(step * h[hyper.LOG_BETA1])
-        c[6] = 1 / math.sqrt(-math.expm1(step * h[hyper.LOG_BETA2]))
+        h, c, step = hyperparams[rows[row, table.GROUP]], coefficients[row], reduce_sum(count)
+        c[0], c[1] = h[interface.ONE_MINUS_BETA1], h[interface.ONE_MINUS_BETA2]
+        c[2], c[3] = h[interface.EPS], h[interface.L2]
+        c[4] = h[interface.LR] * h[interface.DECAY]
+        c[5] = h[interface.LR] / -math.expm1(step * h[interface.LOG_BETA1])
+        c[6] = 1 / math.sqrt(-math.expm1(step * h[interface.LOG_BETA2]))
         c[7] = step
 
 
 @_inline
-def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, place: Any) -> Any:
-    wide = load(weight_tag, weight, place)
+def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, elements: Any) -> Any:
+    wide = load(weight_tag, weight, elements)
     if kind(master_tag) == kind(weight_tag):
         return wide
-    stored = load(master_tag, master, place)
+    stored = load(master_tag, master, elements)
     if kind(master_tag) == IS_INT16:
         joined = from_bits(bits_of(wide) + bits_of(stored))
         return where(joined == joined, joined, wide)
@@ -121,55 +121,56 @@ def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, pla
 
 
 @_inline
-def _roundable(value: Any) -> Any:
+def _bits_for_rounding(value: Any) -> Any:
     """The bits of a number, to be rounded by adding to them and dropping their low half."""
     return where(value == value, bits_of(value), QUIET_NAN)
 
 
 @_inline
-def _write_master(weight_tag: Any, weight: int, master_tag: Any, master: int, place: Any, p: Any) -> None:
-    bits = _roundable(p)
+def _write_master(weight_tag: Any, weight: int, master_tag: Any, master: int, elements: Any, p: Any) -> None:
+    bits = _bits_for_rounding(p)
     if kind(master_tag) == IS_INT16:
-        store(master_tag, master, place, from_bits(bits))
+        store(master_tag, master, elements, from_bits(bits))
         p = from_bits(bits + HALF_ULP)
     else:
         if kind(master_tag) != kind(weight_tag):
-            store(master_tag, master, place, p)
+            store(master_tag, master, elements, p)
         if kind(weight_tag) == IS_BF16:
             p = from_bits(bits + (HALF_ULP - 1) + ((bits >> 16) & 1))
-    store(weight_tag, weight, place, p)
+    store(weight_tag, weight, elements, p)
 
 
 @_inline
-def _dither(bits: Any) -> Any:
+def _rounding_noise(bits: Any) -> Any:
     bits = (bits ^ (bits >> 16)) * MIX1
     bits = (bits ^ (bits >> 15)) * MIX2
     return bits ^ (bits >> 15)
 
 
 @_inline
-def _flush(moment: Any) -> Any:
-    return where(magnitude(moment) < _TINY, 0, moment)
+def _flush_subnormal(moment: Any) -> Any:
+    return where(fabs(moment) < _TINY, 0, moment)
 
 
 @_inline
-def _update_span(tags: Any, addresses: Any, numbers: Any, place: Any) -> None:
+def _update_span(tags: Any, addresses: Any, numbers: Any, elements: Any) -> None:
     weight_tag, master_tag, grad_tag, moment_tag = tags
     weight, master, grad, exp_avg, exp_avg_sq = addresses
-    factor, gain1, gain2, eps, l2, decay, step_size, unbias2, key = numbers
-    p = _read_master(weight_tag, weight, master_tag, master, place)
-    m, v = load(moment_tag, exp_avg, place), load(moment_tag, exp_avg_sq, place)
-    finite = where(magnitude(p) <= _MAX, p, 0)
-    g = load(grad_tag, grad, place) * factor + l2 * finite
-    m = _flush((m - gain1 * m) + gain1 * g)
-    v = _flush((v - gain2 * v) + gain2 * g * g)
-    p = p - (decay * finite + step_size * m / (sqrt(v) * unbias2 + eps))
+    grad_scale, one_minus_beta1, one_minus_beta2, eps, l2, decay, step_size, rsqrt_correction2, key = numbers
+    p = _read_master(weight_tag, weight, master_tag, master, elements)
+    m, v = load(moment_tag, exp_avg, elements), load(moment_tag, exp_avg_sq, elements)
+    finite = where(fabs(p) <= _MAX, p, 0)
+    g = load(grad_tag, grad, elements) * grad_scale + l2 * finite
+    m = _flush_subnormal((m - one_minus_beta1 * m) + one_minus_beta1 * g)
+    v = _flush_subnormal((v - one_minus_beta2 * v) + one_minus_beta2 * g * g)
+    p = p - (decay * finite + step_size * m / (sqrt(v) * rsqrt_correction2 + eps))
     if kind(moment_tag) == IS_BF16:
-        noise = _dither(indices(place) + key)
-        m, v = from_bits(_roundable(m) + (noise & 0xFFFF)), from_bits(_roundable(v) + (noise >> 16))
-    store(moment_tag, exp_avg, place, m)
-    store(moment_tag, exp_avg_sq, place, v)
-    _write_master(weight_tag, weight, master_tag, master, place, p)
+        noise = _rounding_noise(indices(elements) + key)
+        m = from_bits(_bits_for_rounding(m) + (noise & 0xFFFF))
+        v = from_bits(_bits_for_rounding(v) + (noise >> 16))
+    store(moment_tag, exp_avg, elements, m)
+    store(moment_tag, exp_avg_sq, elements, v)
+    _write_master(weight_tag, weight, master_tag, master, elements, p)
 
 
 @_kernel
@@ -179,19 +180,19 @@ def update(
     end: int,
     length: int,
     coefficients: Any,
-    grad_factor: Any,
-    skipped: Any,
+    grad_scale: Any,
+    found_inf: Any,
     weight_tag: Any,
     master_tag: Any,
     grad_tag: Any,
     moment_tag: Any,
 ) -> None:
     """Step each chunk that this thread can claim."""
-    if skipped[0]:
+    if found_inf[0]:
         return
     tags = weight_tag, master_tag, grad_tag, moment_tag
     while True:
-        chunk = claim(counter)
+        chunk = fetch_add(counter)
         if chunk >= end:
             return
         row, start, stop = _locate(rows, chunk, length)
@@ -200,7 +201,7 @@ def update(
         exp_avg, exp_avg_sq = r[table.EXP_AVG], r[table.EXP_AVG_SQ]
         addresses = weight, master, grad, exp_avg, exp_avg_sq
         key = r[table.OFFSET] + int64(c[7]) * STEP_STRIDE
-        numbers = grad_factor[0], c[0], c[1], c[2], c[3], c[4], c[5], c[6], key
+        numbers = grad_scale[0], c[0], c[1], c[2], c[3], c[4], c[5], c[6], key
         rest = stop - (stop - start) % _WIDTH
         for i in range(start, rest, _WIDTH):
             ahead = span(i + _UPDATE_AHEAD, _WIDTH)

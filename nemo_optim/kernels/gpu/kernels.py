@@ -20,10 +20,10 @@ _WEIGHT, _GRAD, _EXP_AVG, _EXP_AVG_SQ, _MASTER, _STEP, _GROUP, _OFFSET = map(
     tl.constexpr, range(table.WEIGHT, table.UPDATE_COLUMNS)
 )
 _MEASURE_COLUMNS, _UPDATE_COLUMNS = map(tl.constexpr, (table.MEASURE_COLUMNS, table.UPDATE_COLUMNS))
-_LR, _GAIN1, _GAIN2, _LOG_BETA1, _LOG_BETA2, _EPS, _L2, _DECAY = map(
-    tl.constexpr, range(interface.HYPER_COLUMNS)
+_LR, _ONE_MINUS_BETA1, _ONE_MINUS_BETA2, _LOG_BETA1, _LOG_BETA2, _EPS, _L2, _DECAY = map(
+    tl.constexpr, range(interface.HYPERPARAM_COLUMNS)
 )
-_HYPER_COLUMNS, _COEFFICIENTS = map(tl.constexpr, (interface.HYPER_COLUMNS, interface.COEFFICIENTS))
+_HYPERPARAM_COLUMNS, _COEFFICIENTS = map(tl.constexpr, (interface.HYPERPARAM_COLUMNS, interface.COEFFICIENTS))
 _HALF_ULP, _QUIET_NAN, _STEP_STRIDE, _MIX1, _MIX2 = map(
     tl.constexpr, (bits.HALF_ULP, bits.QUIET_NAN, bits.STEP_STRIDE, bits.MIX1, bits.MIX2)
 )
@@ -106,18 +106,18 @@ def _from_bits(pattern: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _nudge(value: tl.tensor, amount: tl.tensor) -> tl.tensor:
+def _add_to_bits(value: tl.tensor, amount: tl.tensor) -> tl.tensor:
     """Add to the bits of a number, so that dropping their low half rounds it."""
     return _from_bits(tl.where(value == value, _bits(value) + amount, _QUIET_NAN))
 
 
 @triton.jit
-def _flush(moment: tl.tensor) -> tl.tensor:
+def _flush_subnormal(moment: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(moment) < _TINY, 0.0, moment)
 
 
 @triton.jit
-def _dither(key: tl.tensor) -> tl.tensor:
+def _rounding_noise(key: tl.tensor) -> tl.tensor:
     key = (key ^ (key >> 16)) * _MIX1
     key = (key ^ (key >> 15)) * _MIX2
     return key ^ (key >> 15)
@@ -153,17 +153,17 @@ def measure(
     tl.store(sums + chunk, (tl.sum(wide) + tl.sum(narrow)) * tl.load(row + _COUNTED).to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["rows", "count", "hypers", "skipped", "coefficients"])
+@triton.jit(do_not_specialize=["rows", "count", "hyperparams", "found_inf", "coefficients"])
 def decide(
     rows: tl.tensor,
     count: tl.int32,
-    hypers: tl.tensor,
-    skipped: tl.tensor,
+    hyperparams: tl.tensor,
+    found_inf: tl.tensor,
     coefficients: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Advance the counts of a block of tensors, and work out their coefficients in fp64."""
-    if tl.load(skipped):
+    if tl.load(found_inf):
         return
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = index < count
@@ -173,10 +173,10 @@ def decide(
     tl.debug_barrier()  # several threads may hold one element, and all must read it before one writes
     tl.store(counter, step, mask=mask)
 
-    h, c = hypers + tl.load(row + _GROUP) * _HYPER_COLUMNS, coefficients + index * _COEFFICIENTS
+    h, c = hyperparams + tl.load(row + _GROUP) * _HYPERPARAM_COLUMNS, coefficients + index * _COEFFICIENTS
     lr, exact = tl.load(h + _LR), step.to(tl.float64)
-    tl.store(c + 0, tl.load(h + _GAIN1).to(tl.float32), mask=mask)
-    tl.store(c + 1, tl.load(h + _GAIN2).to(tl.float32), mask=mask)
+    tl.store(c + 0, tl.load(h + _ONE_MINUS_BETA1).to(tl.float32), mask=mask)
+    tl.store(c + 1, tl.load(h + _ONE_MINUS_BETA2).to(tl.float32), mask=mask)
     tl.store(c + 2, tl.load(h + _EPS).to(tl.float32), mask=mask)
     tl.store(c + 3, tl.load(h + _L2).to(tl.float32), mask=mask)
     tl.store(c + 4, (lr * tl.load(h + _DECAY)).to(tl.float32), mask=mask)
@@ -198,7 +198,7 @@ def _update_block(
     FULL: tl.constexpr,
 ) -> None:
     weight, master, grad, exp_avg, exp_avg_sq = addresses
-    factor, gain1, gain2, eps, l2, decay, step_size, unbias2, key = numbers
+    grad_scale, one_minus_beta1, one_minus_beta2, eps, l2, decay, step_size, rsqrt_correction2, key = numbers
     p = _load(weight, start, mask, WEIGHT, FULL)
     g = _load(grad, start, mask, GRAD, FULL)
     m = _load(exp_avg, start, mask, MOMENT, FULL)
@@ -216,35 +216,35 @@ def _update_block(
         p = tl.where(current, stored, p)
 
     finite = tl.where(tl.abs(p) <= _MAX, p, 0.0)
-    g = g * factor + l2 * finite
-    m = _flush((m - gain1 * m) + gain1 * g)
-    v = _flush((v - gain2 * v) + gain2 * g * g)
-    p = p - (decay * finite + tl.div_rn(step_size * m, tl.sqrt_rn(v) * unbias2 + eps))
+    g = g * grad_scale + l2 * finite
+    m = _flush_subnormal((m - one_minus_beta1 * m) + one_minus_beta1 * g)
+    v = _flush_subnormal((v - one_minus_beta2 * v) + one_minus_beta2 * g * g)
+    p = p - (decay * finite + tl.div_rn(step_size * m, tl.sqrt_rn(v) * rsqrt_correction2 + eps))
 
     if MOMENT == BF16:
-        noise = _dither((key + start).to(tl.uint32) + tl.arange(0, mask.shape[0]).to(tl.uint32))
-        m, v = _nudge(m, (noise & 0xFFFF).to(tl.int32)), _nudge(v, (noise >> 16).to(tl.int32))
+        noise = _rounding_noise((key + start).to(tl.uint32) + tl.arange(0, mask.shape[0]).to(tl.uint32))
+        m, v = _add_to_bits(m, (noise & 0xFFFF).to(tl.int32)), _add_to_bits(v, (noise >> 16).to(tl.int32))
     _store(exp_avg, start, mask, m, MOMENT, FULL)
     _store(exp_avg_sq, start, mask, v, MOMENT, FULL)
     if MASTER == INT16:
-        _store(master, start, mask, _nudge(p, 0), MASTER, FULL)
-        p = _nudge(p, _HALF_ULP)
+        _store(master, start, mask, _add_to_bits(p, 0), MASTER, FULL)
+        p = _add_to_bits(p, _HALF_ULP)
     else:
         if MASTER != WEIGHT:
             _store(master, start, mask, p, MASTER, FULL)
         if WEIGHT == BF16:
-            p = _nudge(p, _HALF_ULP - 1 + ((_bits(p) >> 16) & 1))
+            p = _add_to_bits(p, _HALF_ULP - 1 + ((_bits(p) >> 16) & 1))
     _store(weight, start, mask, p, WEIGHT, FULL)
 
 
-@triton.jit(do_not_specialize=["rows", "count", "first", "coefficients", "factor", "skipped"])
+@triton.jit(do_not_specialize=["rows", "count", "first", "coefficients", "grad_scale", "found_inf"])
 def update(
     rows: tl.tensor,
     count: tl.int32,
     first: tl.int32,
     coefficients: tl.tensor,
-    factor: tl.tensor,
-    skipped: tl.tensor,
+    grad_scale: tl.tensor,
+    found_inf: tl.tensor,
     WEIGHT: tl.constexpr,
     MASTER: tl.constexpr,
     GRAD: tl.constexpr,
@@ -253,7 +253,7 @@ def update(
     BLOCK: tl.constexpr,
 ) -> None:
     """Step one chunk."""
-    if tl.load(skipped):
+    if tl.load(found_inf):
         return
     chunk = first + tl.program_id(0)
     index = _locate(rows, count, chunk, _UPDATE_COLUMNS)
@@ -264,8 +264,10 @@ def update(
     exp_avg, exp_avg_sq = tl.load(row + _EXP_AVG), tl.load(row + _EXP_AVG_SQ)
     addresses = (weight, master, grad, exp_avg, exp_avg_sq)
     key = tl.load(row + _OFFSET) + tl.load(c + 7).to(tl.int64) * _STEP_STRIDE
-    gain1, gain2, eps, l2 = tl.load(c + 0), tl.load(c + 1), tl.load(c + 2), tl.load(c + 3)
-    numbers = (tl.load(factor), gain1, gain2, eps, l2, tl.load(c + 4), tl.load(c + 5), tl.load(c + 6), key)
+    one_minus_beta1, one_minus_beta2, eps, l2 = tl.load(c + 0), tl.load(c + 1), tl.load(c + 2), tl.load(c + 3)
+    decay, step_size, rsqrt_correction2 = tl.load(c + 4), tl.load(c + 5), tl.load(c + 6)
+    scale = tl.load(grad_scale)
+    numbers = (scale, one_minus_beta1, one_minus_beta2, eps, l2, decay, step_size, rsqrt_correction2, key)
 
     wide_stop = tl.where((weight | master | grad | exp_avg | exp_avg_sq) % 16 == 0, stop, start)
     while start + BLOCK <= wide_stop:

@@ -36,7 +36,7 @@ def why_no_gpu() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        said = str(error).strip().splitlines()[0].rstrip(".")
+        reason = str(error).strip().splitlines()[0].rstrip(".")
         chosen = "".join(f" and {name}={os.environ[name]}" for name in _VISIBILITY if name in os.environ)
-        return f'CUDA does not start ("{said}"), so check nvidia-smi{chosen}, and in Docker pass --gpus all'
+        return f'CUDA does not start ("{reason}"), so check nvidia-smi{chosen}, and in Docker pass --gpus all'
     return "the driver reports none"

@@ -12,7 +12,7 @@ from numba import int32, int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from nemo_optim.kernels.numba_lanes import BITS, FLOAT, Lanes, repeat
+from nemo_optim.kernels.cpu.vectors import BITS, FLOAT, Vector, splat
 
 TAGS = {
     torch.float32: np.float32(0),
@@ -56,20 +56,20 @@ def span(_: Any, index: Any, count: Any) -> Any:
 
 
 @intrinsic
-def zeros(_: Any, place: Any) -> Any:
-    return Lanes(FLOAT, place.count)(place), lambda *_: Lanes(FLOAT, place.count).vector(None)
+def zeros(_: Any, elements: Any) -> Any:
+    return Vector(FLOAT, elements.count)(elements), lambda *_: Vector(FLOAT, elements.count).llvm_type(None)
 
 
 @intrinsic
-def indices(_: Any, place: Any) -> Any:
+def indices(_: Any, elements: Any) -> Any:
     """The low 32 bits of each element's index."""
-    lanes = Lanes(BITS, place.count)
+    vector = Vector(BITS, elements.count)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = repeat(builder, builder.trunc(args[0], _I32), place.count)
-        return builder.add(first, lanes.vector(list(range(place.count))))
+        first = splat(builder, builder.trunc(args[0], _I32), elements.count)
+        return builder.add(first, vector.llvm_type(list(range(elements.count))))
 
-    return lanes(place), emit
+    return vector(elements), emit
 
 
 @intrinsic
@@ -79,58 +79,58 @@ def kind(_: Any, tag: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, tag: Any, address: Any, place: Any) -> Any:
+def load(_: Any, tag: Any, address: Any, elements: Any) -> Any:
     """Elements as fp32. Remainders come sign-extended, as the bits of the result."""
-    floats, bits = Lanes(FLOAT, place.count), Lanes(BITS, place.count).vector
+    floats, bits = Vector(FLOAT, elements.count), Vector(BITS, elements.count).llvm_type
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(builder, tag, args[1], args[2], ir.VectorType(_STORED[tag], place.count))
+        pointer = _pointer(builder, tag, args[1], args[2], ir.VectorType(_STORED[tag], elements.count))
         value = builder.load(pointer, align=_itemsize(tag))
         if tag == _FP16:
-            return builder.fpext(value, floats.vector)
+            return builder.fpext(value, floats.llvm_type)
         if tag == _BF16:
-            value = builder.shl(builder.zext(value, bits), bits([16] * place.count))
+            value = builder.shl(builder.zext(value, bits), bits([16] * elements.count))
         elif tag == _INT16:
             value = builder.sext(value, bits)
-        return builder.bitcast(value, floats.vector)
+        return builder.bitcast(value, floats.llvm_type)
 
-    return floats(tag, int64, place), emit
+    return floats(tag, int64, elements), emit
 
 
 @intrinsic
-def store(_: Any, tag: Any, address: Any, place: Any, value: Any) -> Any:
+def store(_: Any, tag: Any, address: Any, elements: Any, value: Any) -> Any:
     """Store fp32. fp16 is rounded, bf16 takes the high half of the bits, and a remainder the low half."""
-    stored, bits = ir.VectorType(_STORED[tag], place.count), Lanes(BITS, place.count).vector
+    stored, bits = ir.VectorType(_STORED[tag], elements.count), Vector(BITS, elements.count).llvm_type
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         value = args[3]
         if tag == _FP16:
             value = builder.fptrunc(value, stored)
         elif tag != _FP32:
-            shift = bits([16 if tag == _BF16 else 0] * place.count)
+            shift = bits([16 if tag == _BF16 else 0] * elements.count)
             value = builder.trunc(builder.lshr(builder.bitcast(value, bits), shift), stored)
         builder.store(value, _pointer(builder, tag, args[1], args[2], stored), align=_itemsize(tag))
 
-    return types.void(tag, int64, place, value), emit
+    return types.void(tag, int64, elements, value), emit
 
 
 @intrinsic
-def prefetch(_: Any, tag: Any, address: Any, place: Any) -> Any:
+def prefetch(_: Any, tag: Any, address: Any, elements: Any) -> Any:
     """Ask for some elements' cache lines. An address past the end of a tensor is harmless here."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         byte = ir.IntType(8)
         shape = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        for offset in range(0, place.count, _CACHE_LINE // _itemsize(tag)):
+        for offset in range(0, elements.count, _CACHE_LINE // _itemsize(tag)):
             pointer = _pointer(builder, tag, args[1], builder.add(args[2], _I64(offset)), byte)
             builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # a read, of data, into L1
 
-    return types.void(tag, int64, place), emit
+    return types.void(tag, int64, elements), emit
 
 
 @intrinsic
-def claim(_: Any, counter: Any) -> Any:
+def fetch_add(_: Any, counter: Any) -> Any:
     """Atomically take the next number from a one-element array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels import triton_kernels as kernels
-from nemo_optim.kernels.interface import COEFFICIENTS, Batch, Update, Verdict
+from nemo_optim.kernels.gpu import kernels
+from nemo_optim.kernels.gpu.upload import Upload
+from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Update
 from nemo_optim.kernels.table import MeasureTable, Operands, UpdateTable
-from nemo_optim.kernels.upload import Upload
 
 KINDS = {
     torch.float32: kernels.FP32.value,
@@ -58,14 +58,21 @@ class TritonBackend:
         return partial(self._update, operands, rows, coefficients)
 
     def _update(
-        self, operands: Operands, rows: Tensor, coefficients: Tensor, hypers: Tensor, verdict: Verdict
+        self,
+        operands: Operands,
+        rows: Tensor,
+        coefficients: Tensor,
+        hyperparams: Tensor,
+        decision: StepDecision,
     ) -> None:
         count = len(self._updated.rows)
         with self._on_device():
             programs = -(-count // DECIDE["BLOCK"])
-            launch(kernels.decide, programs, rows, count, hypers, verdict.skipped, coefficients, **DECIDE)
+            launch(
+                kernels.decide, programs, rows, count, hyperparams, decision.found_inf, coefficients, **DECIDE
+            )
             for run in self._updated.runs:
-                args = (rows, count, run.first, coefficients, verdict.factor, verdict.skipped)
+                args = (rows, count, run.first, coefficients, decision.grad_scale, decision.found_inf)
                 launch(kernels.update, run.end - run.first, *args, *map(KINDS.get, run.dtypes), **UPDATE)
             operands.write_back()
 

@@ -10,12 +10,12 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from nemo_optim.kernels import numba_kernels as kernels
 from nemo_optim.kernels.checks import TensorError
-from nemo_optim.kernels.interface import COEFFICIENTS, Batch, Update, Verdict
-from nemo_optim.kernels.numba_intrinsics import TAGS
+from nemo_optim.kernels.cpu import kernels
+from nemo_optim.kernels.cpu.intrinsics import TAGS
+from nemo_optim.kernels.cpu.threads import run_on_threads
+from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Update
 from nemo_optim.kernels.table import SIZE, MeasureTable, Operands, UpdateTable
-from nemo_optim.kernels.threads import run_on_threads
 
 CHUNK = 1 << 16
 """Fixed, and summed in a fixed order, so that the norm does not depend on the number of threads."""
@@ -45,11 +45,18 @@ class NumbaBackend:
         _check_fp16(self._updated, batch.weights)
         return partial(self._update, operands)
 
-    def _update(self, operands: Operands, hypers: Tensor, verdict: Verdict) -> None:
+    def _update(self, operands: Operands, hyperparams: Tensor, decision: StepDecision) -> None:
         table = self._updated
         coefficients = np.empty((len(table.rows), COEFFICIENTS), dtype=np.float32)
-        kernels.decide(table.rows, hypers.numpy(), _view(verdict.skipped), coefficients)
-        _launch(kernels.update, table, operands, coefficients, _view(verdict.factor), _view(verdict.skipped))
+        kernels.decide(table.rows, hyperparams.numpy(), _view(decision.found_inf), coefficients)
+        _launch(
+            kernels.update,
+            table,
+            operands,
+            coefficients,
+            _view(decision.grad_scale),
+            _view(decision.found_inf),
+        )
         operands.write_back()
 
 

@@ -1,0 +1,1 @@
+"""The GPU backend, which Triton compiles for CUDA and ROCm."""

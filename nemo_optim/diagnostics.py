@@ -1,4 +1,4 @@
-"""Puts a parameter's name on errors, and raises warnings once and without waiting for the device."""
+"""Adds a parameter's name to errors, and issues warnings once, without waiting for the device."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ def name_of(optimizer: Optimizer, param: Tensor) -> str:
 
 @contextmanager
 def naming_errors(optimizer: Optimizer) -> Iterator[None]:
-    """Turn the refusal of a weight, a gradient or some state into an error that names the parameter."""
+    """Turn a `TensorError` about a weight, its gradient or its state into an error naming the parameter."""
     try:
         yield
     except TensorError as error:
@@ -80,7 +80,7 @@ class DeferredWarning:
             self._streak = torch.zeros((), dtype=torch.int32, device=device)
             self._mirror = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
             self._seen = self._mirror.numpy()
-        # A full streak is never reset, as the host may not have seen it yet.
+        # A streak that has reached `patience` is never reset, as the host may not have seen it yet.
         lasting = condition | (self._streak >= patience)
         self._mirror.copy_(self._streak.add_(1).mul_(lasting), non_blocking=True)
         if self._seen >= patience:

@@ -1,4 +1,4 @@
-"""Says what is installed and what will be used, and checks that it steps correctly on this machine."""
+"""Reports the versions, device and backend, and checks the backend against the reference."""
 
 import math
 import platform
@@ -20,7 +20,7 @@ from nemo_optim.scaling.grad_scaler import GradScaler
 _PACKAGES = ("nemo-optim", "torch", "numba", "triton", "nemo-toolkit", "megatron-core")
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SIZES = (70_001, 3)
-"""More than one chunk of any back end, with a ragged end."""
+"""The first spans several chunks on every backend, and ends in a partial one."""
 
 
 def diagnose(device_name: str | None, backend: str) -> bool:
@@ -37,9 +37,9 @@ def diagnose(device_name: str | None, backend: str) -> bool:
     try:
         backend = resolve_backend(backend, device)
     except ValueError as error:
-        _show("back end", f"FAILED: {error}")
+        _show("backend", f"FAILED: {error}")
         return False
-    _show("back end", backend)
+    _show("backend", backend)
     if backend == "triton" and device.type == "cuda":
         _show("Triton cache", import_module("triton").knobs.cache.dir)
     checks = {f"{name} step": partial(_compare, device, backend, dtype) for name, dtype in _DTYPES.items()}
@@ -50,7 +50,7 @@ def diagnose(device_name: str | None, backend: str) -> bool:
         print("All checks passed.")
     else:
         advice = "" if backend == "torch" else ' Try backend="torch", which is slower and needs no compiler.'
-        print(f"The {backend} back end does not work here.{advice}")
+        print(f"The {backend} backend does not work here.{advice}")
     return all(passed)
 
 
@@ -79,7 +79,7 @@ def _describe(device: torch.device) -> str:
 def _attempt(label: str, check: Callable[[], None]) -> bool:
     try:
         check()
-    except Exception as error:  # whatever a broken compiler or driver raises is the finding
+    except Exception as error:  # a broken compiler or driver can raise anything
         _show(label, "FAILED: " + "".join(traceback.format_exception_only(error)).strip())
         return False
     _show(label, "matches the reference")
@@ -99,7 +99,7 @@ def _compare(device: torch.device, backend: str, dtype: torch.dtype, in_graph: b
 
 
 def _run(device: torch.device, backend: str, dtype: torch.dtype, in_graph: bool) -> dict[str, Tensor]:
-    """Four scaled and clipped steps with a falling rate, of which the third overflows."""
+    """Take four scaled and clipped steps with a falling learning rate. The third overflows."""
     generator = torch.Generator().manual_seed(0)
     params = [torch.randn(size, generator=generator).to(device, dtype).requires_grad_() for size in _SIZES]
     grads = [torch.empty_like(param) for param in params]

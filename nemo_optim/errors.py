@@ -1,4 +1,4 @@
-"""The error that layers below the trainer raise for it to print without a traceback."""
+"""The error for a wrong setting, which the trainer prints without a traceback."""
 
 
 class ConfigError(ValueError):

@@ -1,4 +1,4 @@
-"""Our optimizers' names in NeMo's registry."""
+"""Registers our optimizers by name with NeMo."""
 
 import inspect
 from dataclasses import field, make_dataclass
@@ -29,7 +29,7 @@ def register() -> None:
             continue
         if holder is not None:
             AVAILABLE_OPTIMIZERS[f"apex_{name}"] = AVAILABLE_OPTIMIZERS.pop(name)
-        # NeMo files the dataclass under the class's name, which NeMo's own apex subclass shares...
+        # NeMo stores the dataclass under the class's name, which NeMo's own apex subclass shares...
         AVAILABLE_OPTIMIZER_PARAMS.pop(f"{optimizer.__name__}_params", None)
         params = _params_dataclass(optimizer, OptimizerParams)
         register_optimizer(name, optimizer, params)
@@ -38,7 +38,7 @@ def register() -> None:
 
 
 def _params_dataclass(optimizer: type[Optimizer], base: type) -> type:
-    """The constructor's options and defaults as a dataclass, so that the two cannot drift apart."""
+    """Build NeMo's config dataclass from the constructor's signature, so that the two cannot drift apart."""
     options = [
         (name, Any, field(default=argument.default))
         for name, argument in inspect.signature(optimizer).parameters.items()

@@ -21,7 +21,7 @@ GRAD_HOOKS_ATTRIBUTE = Tensor._post_accumulate_grad_hooks  # type: ignore[misc]
 
 
 def is_lazy_zero_or_negation(tensor: Tensor) -> bool:
-    """Whether autograd left this tensor as zeros with no memory, or with its sign only noted."""
+    """Whether a tensor is an autograd zero tensor, which has no memory, or has its negative bit set."""
     return tensor._is_zerotensor() or tensor.is_neg()
 
 

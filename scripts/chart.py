@@ -21,7 +21,7 @@ def main() -> None:
         "Two ranks: reduce, step, gather, ms": [
             (name, ranks[0][column], ranks[2][column]) for name, column in (("bf16", 1), ("fp32", 3))
         ],
-        "Bytes a parameter": [(row[1], *row[7].split(",")) for row in step],
+        "Bytes per parameter": [(row[1], *row[7].split(",")) for row in step],
     }
     figure = Figure(figsize=(10, 2.9), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):

@@ -91,7 +91,7 @@ class Job:
 
 
 def plain_loop(dtype, kind=MegatronFusedAdam, **options):
-    """One graph a step, from the forward pass to the scaler's update, with no read on the host."""
+    """One graph per step, from the forward pass to the scaler's update, with no read on the host."""
     job = Job(dtype, partial(kind, max_norm=LIMIT, **options))
     scheduler = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, 0.9)
     assert job.optimizer.backend == "torch"

@@ -26,7 +26,7 @@ def test_an_example_takes_a_step(code):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text(errors="replace")  # it may be a picture
+        text = (page.parent / path if path else page).read_text(errors="replace")  # it may be an image
         headings = [
             re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]

@@ -8,7 +8,7 @@ from nemo_optim.kernels.cpu import backend as numba_backend
 def test_a_working_backend_passes(target, capsys):
     assert cli.main(["doctor", "--device", target.device, "--backend", target.backend]) == 0
     report = capsys.readouterr().out
-    assert f"back end       {target.backend}" in report
+    assert f"backend        {target.backend}" in report
     assert torch.__version__.partition("+")[0] in report
     assert report.count("matches the reference") == 3 + (target.device == "cuda")
 

@@ -201,18 +201,18 @@ def test_a_distributed_block_on_two_ranks_follows_adamw(ranks, recipe):
 
 
 def follow_schedule(make_optimizer, name, options):
-    """Ten steps of two groups with different rates. Returns each step's rates and the final weights."""
+    """Ten steps of two groups with different learning rates. Returns those at each step, and the weights."""
     weights = [torch.ones(3, requires_grad=True) for _ in range(2)]
     optimizer = make_optimizer([{"params": weights[:1]}, {"params": weights[1:], "lr": 0.03}], lr=0.1)
     scheduler = get_scheduler(name, max_steps=8, **options)(optimizer)
-    rates = []
+    lrs = []
     for _ in range(10):
-        rates.append([float(group["lr"]) for group in optimizer.param_groups])
+        lrs.append([float(group["lr"]) for group in optimizer.param_groups])
         optimizer.zero_grad()
         sum(weight.square().sum() for weight in weights).backward()
         optimizer.step()
         scheduler.step(*([1.0] if name == "ReduceLROnPlateau" else []))
-    return torch.tensor(rates), torch.cat(weights)
+    return torch.tensor(lrs), torch.cat(weights)
 
 
 SCHEDULER_OPTIONS = {
@@ -239,6 +239,6 @@ def test_every_scheduler_drives_a_capturable_optimizer_as_it_does_torch_adam(nam
 
 def test_cosine_with_constant_steps_starts_at_zero_and_gives_all_groups_one_learning_rate():
     options = {"warmup_steps": 2, "constant_steps": 2, "min_lr": 1e-3}
-    rates, weights = follow_schedule(capturable, "CosineAnnealing", options)
-    torch.testing.assert_close(rates[:3], torch.tensor([[0.0, 0.0], [0.05, 0.05], [0.1, 0.1]]))
+    lrs, weights = follow_schedule(capturable, "CosineAnnealing", options)
+    torch.testing.assert_close(lrs[:3], torch.tensor([[0.0, 0.0], [0.05, 0.05], [0.1, 0.1]]))
     torch.testing.assert_close(weights, follow_schedule(torch.optim.Adam, "CosineAnnealing", options)[1])

@@ -1,5 +1,5 @@
 name: adafactor
 weight_decay: 0.0
-# Both off, so that the rate comes from optim.lr and optim.sched.
+# Both off, so that the learning rate comes from optim.lr and optim.sched.
 relative_step: false
 scale_parameter: false

@@ -1,4 +1,4 @@
-"""Writes and removes files and folders so that neither a kill nor a power cut leaves half of one."""
+"""Writes and removes files and folders atomically, so that a kill or a power cut leaves no partial one."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, to disk."""
+    """Flush a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -19,7 +19,7 @@ def sync(path: Path) -> None:
 
 
 def hidden_sibling(path: Path, kind: str) -> Path:
-    """Name a temporary neighbor of a path. It omits the path's name, in which NeMo would look for "last"."""
+    """Return a temporary path beside `path`. It omits the name, which NeMo would search for "last"."""
     return path.with_name(f".{kind}-{zlib.crc32(os.fsencode(path.name)):08x}")
 
 
@@ -64,14 +64,14 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def commit_folder(draft: Path, folder: Path) -> None:
-    """Give a finished folder its real name. The files in it must have been synced."""
+    """Rename a finished folder to its final name. The files in it must have been synced."""
     sync(draft)
     draft.rename(folder)
     sync(folder.parent)
 
 
 def remove_folder(folder: Path, aside: Path) -> None:
-    """Rename a folder to `aside`, then delete it. Of a link, only the link is removed."""
+    """Rename a folder to `aside`, then delete it. If it is a symlink, only the link is removed."""
     if folder.is_symlink():
         folder.unlink()
         return

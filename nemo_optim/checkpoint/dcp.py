@@ -52,7 +52,7 @@ class Chunk(NamedTuple):
 
 
 def split_into_chunks(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[tuple[list[int], Tensor]]:
-    """Cut a run of a tensor's elements, in row-major order from `start`, into chunks and their offsets."""
+    """Cut a tensor's flat elements from `start` on into rectangular chunks, each with its global offset."""
     if not shape:
         yield [], flat.view(())
         return

@@ -1,6 +1,7 @@
-"""Writes and removes a folder that holds a host trainer's pickled checkpoint, and the chunks that go with it.
+"""Writes and removes a checkpoint folder: another trainer's pickled main file, and our DCP chunks.
 
-The main file names the subfolder of its chunks, so one rename of that file switches from old chunks to new.
+The main file names the subfolder that holds its chunks. So replacing that one file switches atomically from
+the old chunks to the new.
 """
 
 import shutil
@@ -23,7 +24,7 @@ CHUNKS_KEY, _CHUNKS = "nemo_optim_shards", "optimizers-"
 
 
 def save(main: Path, checkpoint: dict[str, Any], chunks: list[Chunk]) -> None:
-    """Write a checkpoint. Collective: a failure on any rank raises on all, and leaves the old one whole."""
+    """Write a checkpoint. Collective: a failure on any rank raises on all, and keeps the old one intact."""
     assert dist.group.WORLD is not None
     folder = main.parent
     target = _on_first_rank(folder, lambda: _make_room(main))
@@ -51,7 +52,7 @@ def replace_with_file(folder: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def find_chunks(checkpoint: dict[str, Any], file: Path) -> Path | None:
-    """Return the folder of chunks of the checkpoint that was read from this file, if it is sharded."""
+    """Return the folder of chunks of a checkpoint that was read from `file`, or None if it is not sharded."""
     if (note := checkpoint.get(CHUNKS_KEY)) is None:
         return None
     check_format_version(file, note["format_version"], FORMAT_VERSION)

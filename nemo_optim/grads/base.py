@@ -16,7 +16,7 @@ from nemo_optim.diagnostics import DeferredWarning, WarnOnce, naming_errors
 from nemo_optim.kernels.interface import StepDecision, widest_float
 
 _PATIENCE, _PATIENCE_WITH_SCALER = 10, 100
-"""Skipped steps in a row before a warning. A scaler needs some to find its level."""
+"""Skipped steps in a row before a warning. A scaler skips several while it finds a scale that works."""
 
 
 class LastStep(NamedTuple):
@@ -29,10 +29,10 @@ class LastStep(NamedTuple):
 
 
 class LossScale(NamedTuple):
-    """What a loss scaler knows of the gradients."""
+    """The loss scale and the overflow flag that a scaler passes to a step."""
 
     inv_scale: Tensor | None = None
-    """The fp32 factor that they still need."""
+    """The fp32 factor that unscales the gradients, or None if they are not scaled."""
     found_inf: Tensor | None = None
     """Above zero if the scaler has already seen an overflow."""
 
@@ -49,7 +49,7 @@ class GradList(NamedTuple):
 
 
 class Grads:
-    """The gradients of one optimizer. Scalers and trainers use this, and never the optimizer's insides.
+    """The gradients of one optimizer. Scalers and trainers use this, not its private members.
 
     Some methods act at once: `norm`, `unscale`, `rescale`, `clamp` and `clear`. The others make requests,
     which the next step folds into the one factor that it multiplies the gradients by. A trainer makes its
@@ -59,7 +59,7 @@ class Grads:
     """
 
     sharded = False
-    """Whether they are slices of a sum over the ranks. Every method that reads them is then collective."""
+    """Whether each rank holds only a slice of the summed gradients. If so, reading them is collective."""
 
     _limit: float
     _bound: float
@@ -76,7 +76,7 @@ class Grads:
 
     @cached_property
     def last_step(self) -> LastStep:
-        """Made at first use, since the optimizer has no parameters yet when it builds this object."""
+        """The latest step's outcome. Its default is made lazily, as the device is unknown in `__init__`."""
         return self._no_step(skipped=False)
 
     @property
@@ -100,7 +100,7 @@ class Grads:
 
     @torch.no_grad()
     def norm(self, scale: LossScale = NO_SCALE, *, local: bool = False) -> Tensor:
-        """Return the norm that a step would find. With `local`, whole gradients are measured on this rank."""
+        """Return the norm that a step would find. With `local`, unsharded gradients need no all-reduce."""
         with self.lock, naming_errors(self.optimizer):
             return self._measure(self.collect(), self._inv_scale(scale), scale.found_inf, local)
 
@@ -121,7 +121,7 @@ class Grads:
         _clamp(chosen, bound / self._inv_scale(NO_SCALE))
 
     def clear(self) -> None:
-        """Zero the gradients that `.grad` does not show."""
+        """Zero the gradients that are kept outside `.grad`."""
 
     def set_loss_scale(self, scale: Tensor | None) -> None:
         """Tell the next step that the gradients are multiplied by this scale."""
@@ -129,7 +129,7 @@ class Grads:
         self._has_scaler |= scale is not None
 
     def remove_loss_scale(self) -> bool:
-        """Unscale now, for someone to read the gradients. Returns false, and does not, if they are fp16."""
+        """Unscale now, for a hook to read the gradients. Returns False, and does nothing, if any is fp16."""
         if self._inv_loss_scale is not None:
             if self.sharded:
                 self.unscale(self._inv_loss_scale)
@@ -141,7 +141,7 @@ class Grads:
         return True
 
     def request_clip(self, limit: float | None, source: str) -> None:
-        """Have the next step clip the norm. The tightest request holds, and None or 0 asks for nothing."""
+        """Have the next step clip the norm. The smallest limit applies. None or 0 requests no clip."""
         asked = check_max_norm(limit) or math.inf
         if asked < math.inf and self.max_norm not in (0.0, asked):
             raise ValueError(
@@ -151,7 +151,7 @@ class Grads:
         self._limit = min(self._limit, asked)
 
     def request_clamp(self, bound: float, source: str) -> None:
-        """Have the next step clip each value. The tightest request holds."""
+        """Have the next step clip each value. The smallest requested bound applies."""
         if self.max_norm:
             raise ValueError(
                 f"{source} asks to clip each value at {bound}, but the optimizer has "
@@ -169,7 +169,7 @@ class Grads:
         self._overflowed = self._has_scaler = False
 
     def prepare(self) -> bool:
-        """Do whatever the optimizer's own `step` will not. Returns whether to call it."""
+        """Apply the requests that the optimizer's own `step` cannot. Returns whether to call `step`."""
         return True
 
     def decide(self, found: GradList, scale: LossScale) -> tuple[Tensor, StepDecision]:
@@ -222,7 +222,7 @@ class Grads:
 
 @torch.no_grad()
 def multiply(grads: list[Tensor], factor: Tensor) -> None:
-    """Multiply in place. 16-bit gradients go through fp32, or some devices would round the factor first."""
+    """Multiply in place, through fp32: for a 16-bit gradient, some devices would round the factor first."""
     for grad in grads:
         if grad.itemsize >= 4:
             grad.mul_(factor.to(grad.device))

@@ -1,4 +1,4 @@
-"""Whole gradients, in `.grad` or `main_grad`, which the fused kernels measure."""
+"""Unsharded gradients, in `.grad` or `main_grad`, which the fused kernels measure."""
 
 import math
 
@@ -51,7 +51,7 @@ class LocalGrads(Grads):
         if found_inf is not None:
             total = total.masked_fill(found_inf > 0, math.inf)
         scope.all_reduce(total)
-        # Backends sum in different widths. They agree on overflow because the total must fit fp32.
+        # Backends sum in different precisions. Casting to fp32 makes them agree on what overflows.
         return total.float().sqrt()
 
     def _scope(self, params: list[Tensor], local: bool) -> NormScope:

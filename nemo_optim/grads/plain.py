@@ -42,6 +42,6 @@ class PlainGrads(Grads):
 
 @torch.no_grad()
 def total_norm(grads: Iterable[Tensor]) -> Tensor:
-    """Return the L2 norm of some tensors. That of a 16-bit one is taken in fp32, where it has room."""
+    """Return the L2 norm of some tensors. It is computed in fp32 for 16-bit ones, which could overflow."""
     wide = [g if g.itemsize >= 4 else torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]
     return torch.nn.utils.get_total_norm(wide)

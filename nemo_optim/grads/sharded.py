@@ -1,4 +1,4 @@
-"""This rank's slices of the gradients' sum over the data-parallel ranks."""
+"""Sharded gradients: this rank's slices of their sum over the data-parallel ranks."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -18,10 +18,10 @@ from nemo_optim.parallel.reducer import GradientReducer
 
 
 class ShardedGrads(LocalGrads):
-    """The slices are never unscaled or averaged in place. Those factors are noted, and the step applies them.
+    """The gradients of a `DistributedFusedAdam`. Unscaling and averaging are deferred to the step.
 
-    It also keeps the clip of apex's `clip_grad_norm`, whose limit is on the gradients as they are when it is
-    called, whatever is unscaled later.
+    It also stores the clip that apex's `clip_grad_norm` requests. That limit refers to the gradients at the
+    time of the call, even if they are unscaled afterward.
     """
 
     sharded = True
@@ -37,7 +37,7 @@ class ShardedGrads(LocalGrads):
         super().__init__(optimizer, max_norm, kernels, parallelism)
         self.reducer, self.data = reducer, reducer.layout.data
         self._counted: set[Tensor] | None = None
-        """While a norm is measured over only some parameters, those."""
+        """The parameters to count, while a norm is being measured over only some."""
         self._forget()
 
     def clear(self) -> None:
@@ -50,10 +50,10 @@ class ShardedGrads(LocalGrads):
         self.unscaled_by: Tensor | None = None
         self._unscaled_version = -1
         self._known_norm: tuple[int, Tensor] | None = None
-        """With the version of the slices that it was measured on."""
+        """The cached norm, after the `reducer.version` at which it was measured."""
         self._stored_limit: Tensor | None = None
         self._clipped_by: set[Tensor] | None = None
-        """The parameters whose norm decides that clip, if not all."""
+        """The parameters that `clip_grad_norm` was given, or None for all."""
         self._stepped = False
 
     def sync(self, early_params: Iterable[Tensor] | None = None) -> None:
@@ -83,7 +83,7 @@ class ShardedGrads(LocalGrads):
         return found
 
     def norm_of(self, params: Collection[Tensor] | None, force: bool = False) -> Tensor:
-        """Return the norm of some parameters' gradients, or that of all, which is kept until they change."""
+        """Return the norm of some parameters' gradients. With None, return that of all, which is cached."""
         if params is not None:
             return self._norm_over(set(params), NO_SCALE)
         self.sync()
@@ -92,7 +92,7 @@ class ShardedGrads(LocalGrads):
         return self._known_norm[1].clone()
 
     def unscale(self, inv_scale: Tensor) -> Tensor:
-        """Note the factor. Several for the same gradients multiply, and one after more gradients replaces."""
+        """Record the factor for the step. It multiplies an earlier one, unless new gradients came since."""
         self.sync()
         factor = inv_scale.detach().to(self.device, torch.float32, copy=True).reshape(())
         repeated = self.unscaled_by is not None and self._unscaled_version == self.reducer.version
@@ -109,7 +109,7 @@ class ShardedGrads(LocalGrads):
         self._known_norm = None
 
     def request_stored_clip(self, limit: float, params: Collection[Tensor] | None) -> None:
-        """Have the next step clip by the norm of some parameters, or of all. The tightest limit holds."""
+        """Have the next step clip by the norm of some parameters, or of all. The smallest limit applies."""
         chosen = None if params is None else set(params)
         if not 0 < limit < math.inf:
             return

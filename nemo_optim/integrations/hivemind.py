@@ -32,7 +32,7 @@ __all__ = ["AccumulatingGradScaler", "fp32_grad_averager"]
 
 _LOAD = "load_accumulators_into_averager_"
 _AVERAGERS: WeakKeyDictionary[Optimizer, GradientAverager] = WeakKeyDictionary()
-"""Where each inner optimizer's unscaled gradients are."""
+"""The averager that holds each inner optimizer's unscaled gradients."""
 _FP16_WARNING = (
     "hivemind averages these gradients in fp16, which loses the small values that scaling protects. "
     "Pass grad_averager_factory=nemo_optim.integrations.hivemind.fp32_grad_averager."
@@ -121,7 +121,7 @@ def _with_averaged_grads(optimizer: Optimizer, grads: Sequence[Tensor]) -> Itera
         if grad.dtype != param.dtype and is_ours(optimizer):
             attached.append(param)
             attached[-1].main_grad = grad.to(param.device)
-        elif param.grad is not None and param.grad is not grad:  # offloaded, it is the buffer itself
+        elif param.grad is not None and param.grad is not grad:  # if offloaded, `.grad` is the buffer
             param.grad.copy_(grad)
     try:
         yield

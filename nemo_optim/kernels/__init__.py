@@ -1,1 +1,1 @@
-"""The two passes of a step, measure and update, on each back end."""
+"""The two passes of a step, on each backend: `measure` sums the squared gradients, and `update` steps."""

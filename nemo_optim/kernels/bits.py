@@ -1,4 +1,4 @@
-"""Masters and 16-bit rounding in plain torch. The compiled back ends must give the same bits."""
+"""Reads master weights and rounds to 16 bits, in plain torch. The compiled backends match it bit for bit."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,39 +12,39 @@ HALF_ULP = 0x8000
 QUIET_NAN = 0x7FC00000
 _HIGH_HALF = -0x10000
 STEP_STRIDE, MIX1, MIX2 = 0x61C88647, 0x21F0AAAD, 0x735A2D97
-"""Constants of `rounding_noise`: the golden ratio, and two multipliers from Wellons's hash prospector."""
+"""Constants of `rounding_noise`: the golden ratio, and two multipliers from Wellons's hash-prospector."""
 
 
 def read_master(weight: Tensor, master: Tensor) -> Tensor:
-    """The fp32 value that a step starts from. It always rounds to the weight.
+    """Return the fp32 value that a step starts from. It always rounds to the weight.
 
-    `master` is an fp32 copy, an int16 remainder or the weight itself. A copy that does not round to the
-    weight is out of date, because someone has edited the weight, and gives way to it.
+    `master` is an fp32 copy, an int16 remainder or the weight itself. If a copy no longer rounds to the
+    weight, the user has edited the weight, so the weight is used instead.
     """
     wide = weight.float()
     if master.dtype == weight.dtype:
         return wide
     if master.dtype == torch.int16:
         joined = _view(_view(wide, torch.int32) + master, torch.float32)
-        # A remainder left over from before an edit can carry a zero or an infinity into the NaNs.
+        # A remainder left over from before an edit can turn a zero or an infinity into a NaN.
         return torch.where(joined.isnan(), wide, joined)
     if weight.dtype == torch.float16:
         current = master.half() == weight
     else:
         gap = _view(master, torch.int32) - _view(wide, torch.int32)
-        current = (gap >= -HALF_ULP) & (gap <= HALF_ULP) & ~master.isnan()  # either rule for ties
+        current = (gap >= -HALF_ULP) & (gap <= HALF_ULP) & ~master.isnan()  # a tie may round either way
     return torch.where(current, master, wide)
 
 
 def split_master(value: Tensor) -> tuple[Tensor, Tensor]:
-    """An fp32 tensor as the nearest bf16, ties away from zero, and the int16 that restores it."""
+    """Split fp32 into the nearest bf16 (ties away from zero) and the int16 remainder that restores it."""
     bits = torch.where(value.isnan(), QUIET_NAN, _view(value, torch.int32))
     high = (bits + HALF_ULP) & _HIGH_HALF
     return _as_bf16(high), (bits - high).short()
 
 
 def rounding_noise(index: Tensor, step: Tensor) -> Tensor:
-    """32 random bits, as int64, that depend only on an element's index and the step count."""
+    """Return 32 random bits, as int64, that depend only on an element's index and the step count."""
     mask = 0xFFFFFFFF
     bits = (index + step.long() * STEP_STRIDE) & mask
     bits = ((bits ^ (bits >> 16)) * MIX1) & mask
@@ -53,7 +53,7 @@ def rounding_noise(index: Tensor, step: Tensor) -> Tensor:
 
 
 def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:
-    """Round fp32 to bf16 without bias, given 16 random bits an element.
+    """Round fp32 to bf16 without bias, given 16 random bits per element.
 
     Rounding to nearest would drop every change below 0.2%, so a second moment with beta2 = 0.999 would
     never decay.
@@ -63,7 +63,7 @@ def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:
 
 
 def _as_bf16(high: Tensor) -> Tensor:
-    """The low half must be clear, because XLA's shift is a division that rounds towards zero."""
+    """Take the high 16 bits as bf16. The low 16 must be zero, as XLA's shift rounds toward zero."""
     return _view((high >> 16).short(), torch.bfloat16)
 
 
@@ -73,7 +73,7 @@ def _view(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def _xla_bitcast(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """torch_xla would end the graph and serve `view(dtype)` on the host."""
+    """Build a bitcast for XLA, where `view(dtype)` would end the graph and run on the host."""
     target = import_module("torch_xla.core.xla_builder").Op.from_torch_type(dtype)
     register = import_module("torch_xla.core.xla_op_registry").register
     return register(f"bitcast_{target}", lambda operand: operand.bitcast(target))

@@ -1,4 +1,4 @@
-"""Which tensors the kernels take. Everything here runs before anything is written."""
+"""Checks that the kernels can take a tensor. Every check runs before anything is written."""
 
 from collections.abc import Sequence
 

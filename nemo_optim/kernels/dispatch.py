@@ -1,4 +1,4 @@
-"""Chooses a back end for each device, and runs both passes over tensors on any mix of devices."""
+"""Chooses a backend for each device, and runs both passes over tensors on any mix of devices."""
 
 import warnings
 from collections import defaultdict
@@ -22,7 +22,7 @@ _BACKENDS = {
 
 
 def resolve_backend(name: str, device: torch.device) -> str:
-    """The back end that a name means on a device. One that cannot run there is refused."""
+    """Return the backend to use on a device, resolving "auto". Raises if it cannot run there."""
     if name == "auto":
         name = _best_backend(device.type)
     if name not in _BACKENDS:
@@ -33,7 +33,7 @@ def resolve_backend(name: str, device: torch.device) -> str:
         target = "cpu" if name == "numba" or _interprets_triton() else "cuda"
         if device.type != target:
             fix = "Unset TRITON_INTERPRET" if (name, target) == ("triton", "cpu") else 'Use backend="auto"'
-            raise ValueError(f"The {name} back end runs on {target}, but a parameter is on {device}. {fix}")
+            raise ValueError(f"The {name} backend runs on {target}, but a parameter is on {device}. {fix}")
         if target == "cuda":
             prepare_triton()
     return name
@@ -48,7 +48,7 @@ def _best_backend(device_type: str) -> str:
     best = {"cpu": "numba", "cuda": "triton"}.get(device_type, "torch")
     if find_spec(best) is None:
         warnings.warn(
-            f"{best} is not installed, so steps on {device_type} use the plain torch back end, which is "
+            f"{best} is not installed, so steps on {device_type} use the plain torch backend, which is "
             f'several times slower. Install {best}, or pass backend="torch".',
             stacklevel=2,
         )
@@ -57,7 +57,7 @@ def _best_backend(device_type: str) -> str:
 
 
 class Kernels:
-    """The passes of one optimizer. It caches address tables, which a copy or a pickle leaves behind."""
+    """Runs both passes for one optimizer. Its cached address tables are not copied or pickled."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
@@ -67,7 +67,7 @@ class Kernels:
         return Kernels, (self.backend,)
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
-        """The sum of squares of the unscaled gradients, on the device of `inv_scale`."""
+        """Return the sum of squares of the unscaled gradients, on the device of `inv_scale`."""
         target = inv_scale.device
         total = None
         for device, rows in _by_device(grads).items():
@@ -79,7 +79,7 @@ class Kernels:
         return torch.zeros((), dtype=widest_float(target), device=target) if total is None else total
 
     def update(self, batch: Batch, hyperparams: Tensor, decision: StepDecision) -> None:
-        """Step a batch, unless the verdict is to skip. If any tensor is refused, none is changed."""
+        """Step a batch, unless `decision.found_inf`. If any tensor is refused, none is changed."""
         updates = {
             device: self._on(device).prepare(batch if rows is None else batch.select(rows))
             for device, rows in _by_device(batch.weights).items()
@@ -97,7 +97,7 @@ class Kernels:
 
 
 def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int] | None]:
-    """The rows on each device. None stands for all of them."""
+    """Group the tensors' indices by device. None means all of them."""
     if len(set(metadata_of(tensors).layout.devices)) == 1:
         return {tensors[0].device: None}
     rows = defaultdict(list)

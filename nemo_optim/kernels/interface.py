@@ -1,4 +1,4 @@
-"""What a back end is handed, and what it must provide."""
+"""The arguments that a backend receives, and the methods that it must provide."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from nemo_optim.kernels.metadata import TensorList
 LR, ONE_MINUS_BETA1, ONE_MINUS_BETA2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
 HYPERPARAM_COLUMNS = 8
 COEFFICIENTS = 8
-"""What `decide` leaves for each tensor: the reference's `Coefficients`, then the step count."""
+"""How many numbers `decide` writes per tensor: the reference's `Coefficients`, then the step count."""
 
 
 def hyperparam_row(
@@ -25,7 +25,7 @@ def hyperparam_row(
     adam_w_mode: bool,
     bias_correction: bool,
 ) -> list[float]:
-    """One row of the hyperparameter table.
+    """Build one row of the hyperparameter table.
 
     It holds 1 - beta and log(beta) because fp32 cannot get either accurately from a beta near 1.
     A logarithm of -inf makes the correction 1 - exp(step * log) equal to 1, which switches it off.
@@ -37,7 +37,7 @@ def hyperparam_row(
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """The type of scalar arithmetic on a device."""
+    """Return the dtype for scalar arithmetic on a device: float64 where it is supported."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
@@ -50,8 +50,8 @@ def is_capturing(device: torch.device) -> bool:
 class Batch:
     """The tensors of one update, as parallel lists.
 
-    A record for each tensor would read better, but ten thousand new records a step keep the garbage
-    collector busier than the kernel.
+    One record per tensor would read better, but with ten thousand tensors, garbage collection of the records
+    would take longer than the kernel.
     """
 
     weights: list[Tensor]
@@ -59,21 +59,21 @@ class Batch:
     exp_avgs: list[Tensor]
     exp_avg_sqs: list[Tensor]
     masters: list[Tensor]
-    """An fp32 master, an int16 remainder, or the weight itself where it is all there is."""
+    """An fp32 master, an int16 remainder, or the weight itself if it has no master."""
     steps: list[Tensor]
-    """fp32 scalars, advanced by the update. No two rows share one."""
+    """Step counts: fp32 scalars that the update increments. No two tensors share one."""
     groups: list[int]
-    """Rows of the hyperparameter table."""
+    """Each tensor's parameter group, which is its row of the hyperparameter table."""
     offsets: list[int]
-    """Where each tensor starts in its parameter, so that stochastic rounding ignores sharding."""
+    """Where each tensor starts in its parameter, so that sharding does not change stochastic rounding."""
 
     @classmethod
     def empty(cls) -> Self:
-        """To be filled for one update."""
+        """Return a batch with no tensors, to fill for one update."""
         return cls(TensorList(), *([] for _ in fields(cls)[1:]))
 
     def columns(self) -> list[list[Tensor]]:
-        """The lists that are walked element by element."""
+        """Return the lists of tensors that the kernels walk element by element."""
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, self.masters]
 
     def select(self, rows: Sequence[int]) -> Self:
@@ -81,10 +81,10 @@ class Batch:
 
 
 class StepDecision(NamedTuple):
-    """What the measured norm decided, as device scalars."""
+    """How to scale the gradients, and whether to skip the step. Both are scalars on the device."""
 
     grad_scale: Tensor
-    """fp32. Multiplies every gradient: the inverse loss scale and the clip in one."""
+    """The fp32 factor that multiplies every gradient: the inverse loss scale times the clip coefficient."""
     found_inf: Tensor
 
     def to(self, device: torch.device) -> "StepDecision":
@@ -99,10 +99,10 @@ class Backend(Protocol):
     """The two passes, for tensors on one device."""
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
-        """The sum of squares of the unscaled gradients.
+        """Return the sum of squares of the unscaled gradients.
 
-        A gradient that is not counted adds zero times its sum, so its overflow still shows.
+        A gradient that is not `counted` is multiplied by zero, so an inf or NaN in it still shows.
         """
 
     def prepare(self, batch: Batch) -> Update:
-        """Check a batch and change nothing. The result is good for one call, made at once."""
+        """Check a batch, changing nothing, and return the function that updates it. Call it right away."""

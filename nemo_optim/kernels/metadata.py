@@ -1,7 +1,7 @@
-"""Reads the properties of many tensors quickly.
+"""Reads the metadata of many tensors quickly: addresses, devices, dtypes, sizes and strides.
 
-With ten thousand small tensors, a step's time goes into the cache misses of reaching each Python object.
-So each is visited once a step, for everything that anyone will ask about it.
+With ten thousand small tensors, most of a step's time goes into cache misses on their Python objects. So each
+tensor is read once per step, and the result is shared.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
 
 
 class TensorLayout(NamedTuple):
-    """All that a kernel assumes about some tensors, their addresses aside."""
+    """Everything that a kernel assumes about some tensors, except for their addresses."""
 
     devices: list[int]
     dtypes: list[torch.dtype]
@@ -32,7 +32,7 @@ class TensorMetadata(NamedTuple):
 
 
 class TensorList(list[Tensor]):
-    """A list that remembers its survey. Make a new one for each step."""
+    """A list of tensors that caches their metadata. Make a new one for each step."""
 
     @cached_property
     def metadata(self) -> TensorMetadata:
@@ -44,7 +44,7 @@ def metadata_of(tensors: Sequence[Tensor]) -> TensorMetadata:
 
 
 def extents(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """A cheaper look: the addresses, and the lengths in bytes."""
+    """Return only the addresses and the sizes in bytes, which is cheaper than all the metadata."""
     return _read(tensors, Tensor.data_ptr, _NBYTES)
 
 
@@ -54,7 +54,7 @@ def _read_metadata(tensors: Sequence[Tensor]) -> TensorMetadata:
         addresses, contiguous, *rest = _read(tensors, Tensor.data_ptr, Tensor.is_contiguous, *readers)
     except RuntimeError:
         # Sparse and lazy tensors have no address. An empty list differs from any layout seen before, so
-        # a back end that needs addresses runs its checks, which refuse them by name.
+        # a backend that needs addresses runs its checks, which refuse them by name.
         addresses, contiguous, rest = [], [], _read(tensors, *readers)
     strides = [] if all(contiguous) else [(t.shape, t.stride()) for t in tensors if not t.is_contiguous()]
     return TensorMetadata(addresses, TensorLayout(rest[0], rest[1], rest[2], contiguous, strides))

@@ -1,4 +1,4 @@
-"""The step in plain torch: the definition that the other back ends follow. It runs on any device."""
+"""The step in plain torch: the definition that the other backends follow. It runs on any device."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +13,7 @@ from nemo_optim.kernels.interface import Batch, StepDecision, Update, widest_flo
 
 _FP32 = torch.finfo(torch.float32)
 _CHUNK_SIZE = {"cpu": 1 << 16, "cuda": 1 << 24}
-"""Elements handled at a time, which bounds the temporaries. Devices that trace a graph get whole tensors."""
+"""Elements handled at a time, which bounds the temporaries. Devices that trace a graph get full tensors."""
 
 
 class Coefficients(NamedTuple):
@@ -68,7 +68,7 @@ def _update_chunk(
         target.copy_(torch.where(decision.found_inf, target, value.to(target.dtype)))
 
     p, m, v = bits.read_master(weight, master), exp_avg.float(), exp_avg_sq.float()
-    finite = torch.where(p.isfinite(), p, 0.0)  # decay must not turn an infinite weight, a mask say, into NaN
+    finite = torch.where(p.isfinite(), p, 0.0)  # weight decay must not turn an infinite weight into NaN
     g = grad.float() * decision.grad_scale + c.l2 * finite
     m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
     v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
@@ -89,17 +89,17 @@ def _update_chunk(
 
 
 def _flush_subnormal(moment: Tensor) -> Tensor:
-    """Zero what is subnormal. An idle moment would stick there, where a CPU is many times slower."""
+    """Flush subnormal numbers to zero. A decaying moment would stay subnormal, which slows a CPU down."""
     return torch.where(moment.abs() < _FP32.tiny, 0.0, moment)
 
 
 def _sqrt(value: Tensor) -> Tensor:
-    """The correctly rounded root. torch's fp32 one comes from MKL on x86, and can be one place off."""
+    """Return the correctly rounded square root. torch's fp32 one, from MKL on x86, can be off by one ulp."""
     return value.to(widest_float(value.device)).sqrt().float()
 
 
 def _chunks(tensors: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
-    """Matching slices of tensors of one shape, each with the index of its first element."""
+    """Yield matching chunks of tensors of one shape, each with the index of its first element."""
     size, limit = tensors[0].numel(), _CHUNK_SIZE.get(tensors[0].device.type)
     if limit is None or size <= limit or not all(tensor.is_contiguous() for tensor in tensors):
         yield 0, tensors

@@ -1,7 +1,7 @@
-"""The address table, through which one kernel call walks many tensors.
+"""Builds the address table, through which one kernel launch processes many tensors.
 
-A table keeps no tensor alive and trusts no address from the last step. Every refresh reads each tensor's
-address and size again, and repeats the slow checks for whatever differs.
+A table keeps no tensor alive, so an address may be stale by the next step. Every refresh therefore reads each
+tensor's address and size again, and repeats the slow checks for those that changed.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ UPDATE_COLUMNS = 10
 
 
 class Run(NamedTuple):
-    """Neighbouring chunks with the same dtypes, which one variant of a kernel handles."""
+    """Consecutive chunks with the same dtypes, which one compiled variant of a kernel handles."""
 
     dtypes: tuple[torch.dtype, ...]
     first: int
@@ -39,7 +39,7 @@ class Operands:
 
     columns: list[list[Tensor]]
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Pairs of a tensor that the kernel is meant to write and the stand-in that it does write."""
+    """Each tensor whose strides the kernel cannot take, with the temporary copy that it writes instead."""
 
     def write_back(self) -> None:
         for original, copy in self.copies:
@@ -62,7 +62,7 @@ class _Table:
     def _is_new(self, layout: list[Any]) -> bool:
         if layout == self._layout:
             return False
-        self._layout = []  # so that a plan which fails half way is never taken for the old one
+        self._layout = []  # so that if planning fails partway, the next refresh plans again
         return True
 
     def _plan(
@@ -133,9 +133,10 @@ class MeasureTable(_Table):
 
 
 class UpdateTable(_Table):
-    """A kernel walks a row's five tensors in the order of memory, so they must share one dense layout.
+    """The addresses of each weight, its gradient and its state.
 
-    That is the first moment's. A tensor laid out any other way is stepped through a copy.
+    A kernel walks these five tensors in memory order, so all need the dense strides of `exp_avg`. A tensor
+    with other strides is stepped through a copy.
     """
 
     def __init__(self, device: torch.device, chunk: int) -> None:
@@ -143,8 +144,8 @@ class UpdateTable(_Table):
         self._stride_mismatches: list[tuple[int, int, tuple[int, ...]]] = []
 
     def refresh(self, batch: Batch) -> Operands:
-        # Users handle weights and gradients, so those get a full look. State seldom changes at all: while it
-        # has the same bytes at the same addresses, it is taken to be the same.
+        # Users may replace weights and gradients, so read all their metadata. State seldom changes, so
+        # assume that it is the same while its addresses and sizes are.
         weights, grads = metadata_of(batch.weights), metadata_of(batch.grads)
         state = [[weights.addresses] if c is batch.weights else extents(c) for c in batch.columns()[2:]]
         addresses = dict(enumerate([weights.addresses, grads.addresses, *(s[0] for s in state)], WEIGHT))
@@ -181,19 +182,19 @@ class UpdateTable(_Table):
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory, in any order."""
+    """Whether the elements fill a range of memory with no gaps, in any order."""
     if tensor.is_contiguous():
         return True
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _find_stride_mismatches(batch: Batch) -> list[tuple[int, int, tuple[int, ...]]]:
-    """The column, row and wanted strides of every tensor that needs a copy."""
+    """Return the column, row and required strides of every tensor that needs a copy."""
     mismatches = []
     for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
         if all(tensor.is_contiguous() for tensor in tensors):
             continue
-        template = torch.empty_like(batch.exp_avgs[row], device="meta")  # dense, and alike if that is dense
+        template = torch.empty_like(batch.exp_avgs[row], device="meta")  # same strides, if those are dense
         for column, tensor in enumerate(tensors, WEIGHT):
             unused = column == MASTER and tensor.dtype == batch.weights[row].dtype
             axes = zip(tensor.shape, tensor.stride(), template.stride(), strict=True)
@@ -203,7 +204,7 @@ def _find_stride_mismatches(batch: Batch) -> list[tuple[int, int, tuple[int, ...
 
 
 def _check_disjoint(weights: list[Tensor]) -> None:
-    """Two threads must never write one element."""
+    """Refuse weights that overlap in memory, since two threads would write the same element."""
     end = 0
     for weight in sorted(filter(Tensor.numel, weights), key=Tensor.data_ptr):
         if weight.data_ptr() < end:

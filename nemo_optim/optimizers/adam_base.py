@@ -1,4 +1,4 @@
-"""What the two fused Adams share: their settings, and keeping them on the device."""
+"""The base class of both fused Adams: it checks, saves and loads their hyperparameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ class AdamBase(ClippingOptimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        param_group["betas"] = tuple(param_group["betas"])  # a config library's list would not load safely
+        param_group["betas"] = tuple(param_group["betas"])  # weights_only=True refuses OmegaConf's lists
         self._mirror_groups()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -56,9 +56,8 @@ class AdamBase(ClippingOptimizer):
     def _mirror_groups(self) -> None:
         if self.capturable:
             device = self.grads.device
-            device = (
-                torch.device("cpu") if device.type == "meta" else device
-            )  # until the weights have storage
+            if device.type == "meta":  # until the weights have storage
+                device = torch.device("cpu")
             self.param_groups[:] = [
                 group if isinstance(group, DeviceGroup) else DeviceGroup(group, device, self.param_groups)
                 for group in self.param_groups

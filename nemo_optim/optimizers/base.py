@@ -27,19 +27,19 @@ from nemo_optim.torch_internals import disable_dynamo
 
 
 class StateShard(NamedTuple):
-    """The live state of a run of one parameter's elements, counted in row-major order."""
+    """Live views of the state for a range of one parameter's elements, in row-major order from `offset`."""
 
     param: Tensor
     offset: int
     step: Tensor | None
     tensors: dict[str, Tensor]
-    """Flat: the moments, and any master under the name of its form."""
+    """The flat moments, and the master weights if any, under the key "master" or "remainder"."""
 
 
 class ClippingOptimizer(Optimizer):
-    """An optimizer that measures all gradients as one, then clips them or skips the step.
+    """An optimizer that takes one norm over all gradients, then clips them or skips the step.
 
-    A subclass sets `grads` before it adds groups, and provides the methods that raise here.
+    A subclass sets `grads` before it adds groups, and implements each method here that only raises.
     """
 
     _step_supports_amp_scaling = True
@@ -67,7 +67,7 @@ class ClippingOptimizer(Optimizer):
         """Raise if no step can be taken now. Nothing has changed yet."""
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
-        """Update the weights with the gradients times the verdict's factor, unless it says to skip."""
+        """Update the weights with the gradients times `decision.grad_scale`, unless `decision.found_inf`."""
         raise NotImplementedError
 
     def save_state(self) -> dict[str, Any]:
@@ -83,10 +83,10 @@ class ClippingOptimizer(Optimizer):
         raise NotImplementedError
 
     def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
-        """Make room for saved state, and return the shards to read it into.
+        """Allocate the state that a checkpoint holds, and return the shards to read it into.
 
         Args:
-            master_forms: The parameters that have saved state, each with the form of its saved master.
+            master_forms: The parameters that have saved state, each with its master's key, if any.
         """
         raise NotImplementedError
 
@@ -127,7 +127,7 @@ class ClippingOptimizer(Optimizer):
         return self._with_state_dict_hooks(self.save_state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state dict whole, or refuse it and change nothing."""
+        """Load all of a state dict, or refuse it and change nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"load_state_dict needs a state dict on every rank, not {type(state_dict).__name__}"
@@ -150,7 +150,7 @@ class ClippingOptimizer(Optimizer):
         return state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return all but the hooks, which torch's optimizers drop too, and what a scheduler patched in."""
+        """Return what to pickle. It leaves out hooks, as torch does, and a scheduler's patch of `step`."""
         state = {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
         grads = state.pop("grads")
         settings = {"_max_norm": grads.max_norm, "_kernels": grads.kernels, "_parallelism": grads.parallelism}
@@ -195,7 +195,7 @@ class ClippingOptimizer(Optimizer):
 
 @contextmanager
 def stepping() -> Iterator[None]:
-    """Turn off autograd, and inference mode too: state made in it could never be updated outside it."""
+    """Turn off autograd and inference mode. State made in inference mode could not be updated later."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -207,7 +207,7 @@ def run_closure(closure: Callable[[], Any] | None) -> Any:
 
 @contextmanager
 def _deferring_ctrl_c() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that it never leaves half an update."""
+    """Defer Ctrl-C until the block ends, so that it never interrupts an update."""
     handler, caught = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

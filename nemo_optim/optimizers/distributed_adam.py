@@ -1,4 +1,4 @@
-"""Adam over this rank's slices, between a reduction of the gradients and a gather of the weights."""
+"""Sharded Adam: it reduces the gradients, steps this rank's slices, and gathers the weights."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
     """ZeRO-2: each data-parallel rank keeps one slice of the gradients and of Adam's state.
 
     It reduces the gradients itself, so do not wrap the model in DDP. Building it, `step`, `grad_sync`, the
-    norms and the whole `state_dict` are collective. The arguments are apex's and NeMo's, and those that it
+    norms and the full `state_dict` are collective. The arguments are apex's and NeMo's, and those that it
     shares with `MegatronFusedAdam` mean the same. docs/distributed.md describes the rest.
     """
 
@@ -101,11 +101,11 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             overlap_grad_sync=overlap_grad_sync,
             overlap_param_sync=overlap_param_sync,
         )
-        # apex asks for remainders with store_params=False.
+        # In apex, store_param_remainders=True comes with store_params=False.
         masters = MasterPolicy(
             bool(store_params or store_param_remainders), store_param_remainders is not False
         )
-        # Whole gradients serve while the groups are checked. The reducer needs those groups.
+        # A temporary `grads` for checking the groups, which must exist before the reducer can be built.
         self.grads = LocalGrads(self, max_norm, kernels, parallelism)  # type: ignore[assignment]
         self._state_view: StateView | None = None
         self._add_groups(
@@ -136,7 +136,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         self._sharded = ShardedState(reducer, kernels, self.dtype, masters, offload)
         self._adopt_new_params()
         self._state_view = StateView(self._sharded)
-        vars(self).update(  # apex shows its options as attributes
+        vars(self).update(  # apex exposes its options as attributes
             **flags,
             bucket_cap_mb=bucket_cap_mb,
             pipeline_size=pipeline_size,
@@ -182,7 +182,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         self.grads.reducer.listen()
 
     def no_sync(self, greedy_grad_copy: bool = False) -> AbstractContextManager[None]:
-        """Make backward passes only add up: in `.grad`, or if greedy in `grad_sync_dtype`."""
+        """Accumulate gradients without reducing them: in `.grad`, or if greedy in `grad_sync_dtype`."""
         return self.grads.reducer.paused(greedy_grad_copy)
 
     def grad_sync(self) -> None:
@@ -207,9 +207,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             self._gather(weights, self.overlap_param_sync)
 
     def state_dict(self, gather_on_root: bool | None = None, *, state_dict_format: int | None = None) -> Any:
-        """Return the whole state on every rank. Collective.
+        """Return the full state on every rank. Collective.
 
-        With `gather_on_root=True`, only the first rank gets it. With false, each rank gets its own shard.
+        With `gather_on_root=True`, only the first rank gets it. With False, each rank gets its own shard.
         """
         if state_dict_format not in (None, 2):
             raise ValueError(
@@ -241,7 +241,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             self.grads.warn_once("The state dict's master weights are dropped, because store_params=False.")
         self.load_groups(saved.settings)
         state_dicts.load(self._sharded, saved, full="shard" not in state_dict)
-        if self.capturable:  # a replay would not convert masters of the other form
+        if self.capturable:  # convert the loaded masters now, as a graph's replay cannot
             self._gather(self._sharded.flat_weights(), overlap=False)
 
     def state_shards(self) -> list[StateShard]:
@@ -268,11 +268,11 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             torch.promote_types(p.dtype, sync) != sync for p in params_of(self)
         ):
             self.grads.warn_once(
-                f"param_sync_dtype={sync} would round some weights, so they travel in their own dtype."
+                f"param_sync_dtype={sync} would round some weights, so they are sent in their own dtype."
             )
         self._layout.adopt_new_params()
         self.grads.reducer.listen()
 
     def _gather(self, weights: FlatWeights, overlap: bool) -> None:
-        # The next forward pass wants them in the opposite order to the gradients.
+        # The next forward pass needs the weights in the opposite order to the gradients.
         self._gatherer.start(self.grads.reducer.order[::-1], weights, self.device, overlap)

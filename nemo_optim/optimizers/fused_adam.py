@@ -1,4 +1,4 @@
-"""Adam over whole tensors, in two passes."""
+"""Fused Adam on unsharded tensors, in two passes over memory."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -56,7 +56,7 @@ class MegatronFusedAdam(AdamBase):
         norm_type: Must be 2.
         store_param_remainders: Store a bf16 weight's master as its low 16 bits. True unless turned off.
         model_parallel_group: The tensor and pipeline ranks that share one copy of the model. By default
-            megatron-core's, if it is initialised.
+            megatron-core's, if it is initialized.
         tensor_parallel_group: The tensor ranks among those. Needed only for a pipeline outside megatron-core.
         backend: "auto", "numba", "triton" or "torch".
     """
@@ -88,7 +88,7 @@ class MegatronFusedAdam(AdamBase):
         self.set_grad_none = set_grad_none
         self._masters = MasterPolicy.from_options(master_weights, store_param_remainders)
         self._fitted: object = None
-        """Describes the weights, and the state that was last made to fit them."""
+        """A signature of the weights and their state at the last check. If it changes, check again."""
         self._add_groups(
             params, lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad, capturable
         )
@@ -117,14 +117,14 @@ class MegatronFusedAdam(AdamBase):
             batch.exp_avg_sqs.append(state["exp_avg_sq"])
             batch.masters.append(state["remainder"] if "remainder" in state else state.get("master", param))
             batch.steps.append(state["step"])
-        if set(map(type, batch.steps)) - {Tensor}:  # someone has assigned a number
+        if set(map(type, batch.steps)) - {Tensor}:  # the user has set a step count to a number
             batch.steps = [self._fit_state(param)["step"] for param in params]
         if all(map(is_, batch.masters, params)):
-            batch.masters = params  # which spares them a second look
+            batch.masters = params  # so that their metadata is not read twice
         return batch
 
     def _fit_state(self, param: Tensor) -> dict[str, Tensor]:
-        """Make a parameter's state, or follow its weight to another device or dtype."""
+        """Create a parameter's state, or convert it after the weight has changed device or dtype."""
         state, key = self.state[param], self._masters.key(param.dtype)
         forms = [name for name in MASTER_KEYS if name in state]
         placed = all(getattr(state.get(name), "device", None) == param.device for name in _ADAM_KEYS)
@@ -201,7 +201,7 @@ def _zero_state(param: Tensor) -> dict[str, Tensor]:
 
 
 def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
-    """Copy a saved entry. Its master keeps its form until the next step, as weights may be loaded later."""
+    """Copy a saved entry. Its master is converted only at the next step, as weights may be loaded later."""
     state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
     for name in TENSOR_KEYS:
         if name in entry:

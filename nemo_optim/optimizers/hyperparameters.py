@@ -1,4 +1,4 @@
-"""Adam's settings: checking a parameter group, and getting its numbers to the device."""
+"""Checks a parameter group's hyperparameters, and copies them to the device."""
 
 import math
 from numbers import Real
@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_optim.kernels.interface import HYPERPARAM_COLUMNS, LR, hyperparam_row, is_capturing, widest_float
 
 _SETTINGS = ("betas", "eps", "weight_decay", "adam_w_mode", "bias_correction")
-"""A group's keys that reach the kernels, apart from the rate."""
+"""A group's keys that reach the kernels, apart from the learning rate."""
 _UNSUPPORTED = {"amsgrad": "Use torch.optim.AdamW for it", "maximize": "Negate the loss instead"}
 
 
@@ -32,22 +32,22 @@ def _number(value: object) -> float:
 
 
 def _row(group: dict[str, Any], lr: float) -> list[float]:
-    check_settings({**group, "lr": 0.0})  # the rate may be on the device
+    check_settings({**group, "lr": 0.0})  # the learning rate may be on the device
     return hyperparam_row(lr, *(group[name] for name in _SETTINGS))
 
 
 class DeviceGroup(dict[str, Any]):
-    """A parameter group whose settings are mirrored on the device as they are assigned.
+    """A parameter group that mirrors its hyperparameters on the device as they are assigned.
 
-    A replayed CUDA graph runs no Python, so `group["lr"] = x` must itself write to the memory that the
-    graph reads. Assignment copies the value, and leaves `group["lr"]` a view of that memory. Until then it
-    may be a tensor of the caller's, given with the group, which each step reads.
+    A replayed CUDA graph runs no Python, so `group["lr"] = x` must itself write to the memory that the graph
+    reads. It copies the value there, and `group["lr"]` becomes a view of that memory. If the caller built the
+    group with an `lr` tensor, each step reads that tensor instead, until the first assignment.
     """
 
     def __init__(self, group: dict[str, Any], device: torch.device, others: list[dict[str, Any]]) -> None:
         super().__init__(group)
         lr = group["lr"]
-        # With these groups a rate is a tensor even if the caller gave a number, so `lr` may be one of ours.
+        # A DeviceGroup's `lr` is always a tensor, so this may be another group's view and not the caller's.
         ours = (v for g in others if isinstance(g, DeviceGroup) for v in g.values() if v is not g.source)
         callers = isinstance(lr, Tensor) and not any(lr is value for value in ours)
         self.source: Any = lr if callers else None
@@ -97,7 +97,7 @@ class DeviceGroup(dict[str, Any]):
         if isinstance(value, Tensor) and value is self["lr"]:  # as after `group["lr"] *= x`
             return value
         if self._view is not None:
-            # Whoever kept the old `group["lr"]`, as the base of a schedule say, must keep the old value.
+            # A scheduler may have kept the old `group["lr"]` as its base, so that tensor must not change.
             self._view.data = self._view.clone()
         elif self.source is not None:
             self._follows_source.zero_()
@@ -110,7 +110,7 @@ class DeviceGroup(dict[str, Any]):
 
 
 def hyperparam_table(groups: list[dict[str, Any]], device: torch.device) -> Tensor:
-    """The kernels' table of settings, with one row for each group."""
+    """Build the kernels' table of hyperparameters, with one row for each group."""
     if all(isinstance(group, DeviceGroup) for group in groups):
         return torch.stack([group.row(device) for group in groups])  # type: ignore[attr-defined]
     lrs = [group["lr"] for group in groups]

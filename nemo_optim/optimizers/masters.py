@@ -1,4 +1,4 @@
-"""How a weight's fp32 master is stored, and moving between the forms."""
+"""Stores a weight's fp32 master as a copy or as a 16-bit remainder, and converts between the two."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nemo_optim.kernels.bits import read_master, split_master
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 
 MASTER_KEYS = {"master": torch.float32, "remainder": torch.int16}
-"""The two forms, by their key in a parameter's state."""
+"""The two forms of a master: each one's key in a parameter's state, and its dtype."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MasterPolicy:
         return cls(bool(master_weights), store_param_remainders is None or bool(store_param_remainders))
 
     def key(self, dtype: torch.dtype) -> str | None:
-        """The form for a weight of this dtype, or None if it has no master."""
+        """Return the state key of the master for a weight of this dtype, or None if it has no master."""
         if not self.enabled or dtype == torch.float32:
             return None
         return "remainder" if self.remainders and dtype == torch.bfloat16 else "master"
@@ -44,9 +44,9 @@ def stored_master(state: dict[str, Tensor]) -> Tensor | None:
 
 
 def convert_master(weight: Tensor, stored: Tensor | None, key: str) -> Tensor:
-    """A weight's master in the form `key`, from what is stored so far.
+    """Return a weight's master in the form `key`, from the stored master or else from the weight.
 
-    Turning an fp32 master into a remainder rewrites the weight where the master lies exactly half way
+    Turning an fp32 master into a remainder rewrites the weight where the master lies exactly halfway
     between two bf16 values, because the two forms break that tie differently.
     """
     if stored is not None and stored.dtype == MASTER_KEYS[key]:

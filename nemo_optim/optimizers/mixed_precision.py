@@ -1,4 +1,4 @@
-"""Masters, unscaling, the global clip and the skip for any other optimizer."""
+"""Adds master weights, unscaling, global clipping and overflow skipping to any other optimizer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -40,7 +40,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         norm_type: Must be 2.
         model_parallel_group: As for `MegatronFusedAdam`.
         tensor_parallel_group: As for `MegatronFusedAdam`.
-        backend: The back end that measures the norm.
+        backend: The backend that measures the norm.
     """
 
     def __init__(
@@ -137,20 +137,18 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         return [StateShard(p, 0, None, {"master": self._current_master(p).view(-1)}) for p in halves]
 
     def _current_master(self, param: Tensor) -> Tensor:
-        """Return a weight's fp32 master, brought into line with any edit of the weight."""
+        """Return a weight's fp32 master, refreshed if the user has edited the weight."""
         state = self.state.get(param, {})
         stored = stored_master(state)
         for key in MASTER_KEYS:
             state.pop(key, None)
         if param.dtype == torch.float32:
             return param
-        # A load straight into the wrapped optimizer casts a master to 16 bits, which makes it worthless.
+        # Loading straight into the wrapped optimizer casts a master to 16 bits. Ignore such a master.
         usable = (torch.float32, torch.int16) if param.dtype == torch.bfloat16 else (torch.float32,)
         if stored is None or stored.dtype not in usable:
-            # Some optimizers make their state at once, in the weight's dtype.
-            state.update(
-                {k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALF_DTYPES}
-            )
+            # Some optimizers make their state in `__init__`, in the weight's dtype.
+            state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALF_DTYPES}
             stored = param
         self._store_master(param, master := read_master(param.detach(), stored.detach().to(param.device)))
         return master
@@ -171,7 +169,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     @contextmanager
     def _replaced(self, proxies: dict[Tensor, Tensor]) -> Iterator[None]:
-        """Show the wrapped optimizer other tensors in place of some parameters."""
+        """Temporarily replace some parameters in the wrapped optimizer's groups and state."""
 
         def swap(mapping: dict[Tensor, Tensor]) -> None:
             for group in self.param_groups:

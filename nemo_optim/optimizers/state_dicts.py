@@ -18,7 +18,7 @@ from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 FORMAT_VERSION = 1
 TENSOR_KEYS = ("exp_avg", "exp_avg_sq", *MASTER_KEYS)
 _KNOWN_KEYS = {"step", "param", *TENSOR_KEYS}
-"""Of a parameter's entry. `param` is the master of apex's distributed Adam."""
+"""The keys of a parameter's entry that we read. `param` is the master of apex's distributed Adam."""
 _NOT_SETTINGS = {"params", "step", "max_norm"}
 _TORCH_SWITCHES = {"amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"}
 
@@ -29,7 +29,7 @@ class SavedAdam(NamedTuple):
     state: dict[Tensor, dict[str, Any]]
     """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
     extras: dict[Tensor, dict[str, Any]]
-    """Copies of whatever else someone has put in a parameter's entry."""
+    """Copies of any extra keys that the user has put in a parameter's entry."""
     other: dict[Any, Any]
     """Copies of what `optimizer.state` held under keys that are not parameters."""
 
@@ -47,7 +47,7 @@ def index_state(state: Mapping[Any, Any], params: list[Tensor]) -> dict[Any, Any
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
     if "shard" in state_dict and not shard:
         raise ValueError(
-            "This is one rank's shard of a DistributedFusedAdam. Save the whole state, with state_dict()"
+            "This is one rank's shard of a DistributedFusedAdam. Save the full state, with state_dict()"
         )
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it lacks {sorted(missing)}")
@@ -121,7 +121,7 @@ def read_adam(
         entry = {k: v for k, v in full_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
         if not entry:
             continue
-        # torch counts for each parameter, apex's FusedAdam for each group, and its distributed Adam once.
+        # torch keeps a step count per parameter, apex's FusedAdam per group, and its distributed Adam one.
         step = entry.get("step", saved_group.get("step") if shared_step is None else shared_step)
         tensors: dict[str, Any] = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
         if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):

@@ -19,7 +19,7 @@ class Listener(Protocol):
 
 
 class _GradHook:
-    """A parameter's one hook. An optimizer that was replaced must not go on taking gradients."""
+    """A parameter's only gradient hook. It has one listener, so a new optimizer displaces the old one."""
 
     def __init__(self) -> None:
         self.listener: Callable[[], Listener | None] = _no_listener
@@ -54,7 +54,7 @@ def listen(params: Iterable[Tensor], listener: Listener) -> bool:
 
 
 def _add_hook(param: Tensor) -> _GradHook:
-    """Hook a parameter even if it is frozen. Unfrozen later, it may be all that a rank's pass reaches."""
+    """Hook a parameter, even a frozen one: once unfrozen, it may be all that a rank's backward reaches."""
     trainable, hook = param.requires_grad, _GradHook()
     param.requires_grad_().register_post_accumulate_grad_hook(hook)
     param.requires_grad_(trainable)
@@ -75,7 +75,7 @@ def stop_listening(params: Iterable[Tensor]) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, arrange a call at the end of the outermost one.
 
-    Reentrant activation checkpointing runs passes of its own inside a node of the real one.
+    Reentrant activation checkpointing runs nested backward passes inside a node of the outer one.
     """
 
     @disable_dynamo

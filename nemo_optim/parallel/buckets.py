@@ -1,4 +1,4 @@
-"""Where each element of each parameter lies: in which bucket, and in which rank's slice of it."""
+"""Assigns every element of every parameter to a bucket, and to one rank's slice of that bucket."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,13 +22,13 @@ Listed = Callable[[], list[Tensor]]
 
 
 class Fragment(NamedTuple):
-    """A run of one parameter's elements, in row-major order, within a bucket or within one slice of it."""
+    """A range of one parameter's elements, in row-major order, within a bucket or within one slice of it."""
 
     param: Tensor
     offset: int
-    """Of its first element, in the parameter."""
+    """The index of its first element in the parameter."""
     start: int
-    """Of its first element, in the bucket or slice."""
+    """The index of its first element in the bucket or slice."""
     size: int
 
     def of_param(self, flat: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Bucket:
         return [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
 
     def fragments_of(self, rank: int) -> list[Fragment]:
-        """The parts of the fragments that lie in one rank's slice."""
+        """Return the parts of the fragments that are in one rank's slice."""
         low, high, found = rank * self.width, (rank + 1) * self.width, []
         for param, offset, start, size in self.fragments:
             first, end = max(start, low), min(start + size, high)
@@ -92,20 +92,20 @@ def _is_tied(param: Tensor) -> bool:
 
 
 class BucketLayout:
-    """Assigns parameters to buckets, and grows as more need places.
+    """Assigns parameters to buckets, and adds buckets as parameters are added or unfrozen.
 
-    It depends on nothing that may differ between ranks.
+    It uses nothing that may differ between ranks, so all ranks get the same layout.
     """
 
     def __init__(self, data: DataParallelism, capacity: int, device: torch.device, listed: Listed) -> None:
         self.data, self.capacity, self.device, self.listed = data, capacity, device, listed
         self.params: list[Tensor] = []
-        """The optimizer's parameters that have been adopted, with a place or not."""
+        """The parameters that `adopt_new_params` has seen, whether or not they are in a bucket yet."""
         self.retired: set[Tensor] = set()
-        """Those that have a place but have left the optimizer. Their slices lie idle."""
+        """The parameters that are in a bucket but have left the optimizer. Their slices are unused."""
         self.buckets: list[Bucket] = []
         self.history: list[list[Tensor]] = []
-        """What each call placed. Repeating the calls repeats the layout."""
+        """The parameters of each call to `place`. Repeating the calls rebuilds the layout."""
         self.places: dict[Tensor, list[tuple[Bucket, Fragment]]] = {}
         """Each parameter's fragments, with their buckets."""
         self._placed: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
@@ -120,7 +120,7 @@ class BucketLayout:
         return clone
 
     def adopt_new_params(self) -> None:
-        """Follow the optimizer's groups, and broadcast the first rank's weights of any new ones. Collective.
+        """Pick up new parameters from the optimizer, and broadcast their weights from rank 0. Collective.
 
         A lazy parameter, or one on the meta device, is adopted once it has storage.
         """
@@ -136,14 +136,14 @@ class BucketLayout:
         self.retired = self._placed.keys() - set(self.params)
 
     def place_trainable(self) -> None:
-        """Place every parameter that needs it. Later layers come first, as their gradients do."""
+        """Put every trainable parameter in a bucket. Later layers come first, as their gradients do."""
         self._keep(self.listed(), set(self.params))
         self.place(
             [param for param in reversed(self.params) if param.requires_grad or param.grad is not None]
         )
 
     def place(self, params: list[Tensor]) -> None:
-        """Give new buckets to those that have none."""
+        """Put the parameters that are in no bucket yet into new buckets."""
         new = [param for param in dict.fromkeys(params) if param not in self._placed and param.numel()]
         if not new:
             return
@@ -155,7 +155,7 @@ class BucketLayout:
                 raise TensorError(
                     param, f"it is on {param.device} but others are on {device}. Use one device"
                 )
-            # Rounding in a collective depends on the position, so the copies of a tied weight are cut alike.
+            # A collective's rounding depends on position, so each copy of a tied weight gets its own buckets.
             apart = id(param) if _is_tied(param) else None
             kinds[self.data.sharding(param), param.dtype, keeps_full_gradient(param), apart].append(param)
         for (sharding, dtype, late, _), members in kinds.items():
@@ -178,9 +178,9 @@ class BucketLayout:
 
 
 def _cut(params: list[Tensor], ranks: int, capacity: int) -> Iterator[tuple[int, list[Fragment]]]:
-    """Lay parameters end to end, and cut the line into buckets. Only the last is not full.
+    """Lay parameters end to end, and cut them into buckets. Every bucket but the last is full.
 
-    A saved shard holds what this gives its rank, so the result must stay the same in every release.
+    Saved shards depend on this layout, so it must stay the same in every release.
     """
     left = sum(_round_up(param.numel(), ALIGNMENT) for param in params)
     index = offset = 0

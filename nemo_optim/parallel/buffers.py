@@ -1,4 +1,4 @@
-"""Keeping a model's buffers equal on ranks that DDP does not serve."""
+"""Keeps a model's buffers equal across ranks, for models that DDP does not wrap."""
 
 from torch.distributed import ProcessGroup
 from torch.nn import Module
@@ -10,7 +10,7 @@ _BUCKET_BYTES = 250 * 2**20
 
 
 def broadcast_buffers(model: Module, group: ProcessGroup | None) -> None:
-    """Give every rank the first rank's, except for those that DDP would be told to ignore."""
+    """Broadcast the first rank's buffers, except for those in DDP's list of names to ignore."""
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     # Through `.data`, as a graph that still awaits its backward pass would refuse a changed buffer.
     buffers = [buffer.data for name, buffer in model.named_buffers() if name not in ignored]

@@ -1,4 +1,4 @@
-"""Reduces and gathers one bucket, by the route that suits the group.
+"""Reduce-scatters and all-gathers one bucket, in the fastest way for the group's backend.
 
 NCCL has its own reduce-scatter and all-gather, which take the whole bucket in one call. gloo's are several
 times slower than plain messages between each pair of ranks, with a local sum.
@@ -21,7 +21,7 @@ Finish = Callable[[], object]
 """Waits for a collective, and puts its result in place. On NCCL only the current stream waits."""
 
 _LARGE = 1 << 15
-"""Elements that make a weight worth a message of its own."""
+"""A fragment with at least this many elements is sent as a message of its own."""
 _TAG = 0x4E4F
 """Keeps our messages apart from the caller's."""
 # torch 2.13 renamed these two.
@@ -36,7 +36,7 @@ def uses_messages(group: ProcessGroup | None, device: torch.device) -> bool:
 
 
 class BufferPool:
-    """Lends out flat buffers. On a CPU it keeps them, because new pages cost more than the copy into them."""
+    """Lends out flat buffers. It reuses CPU buffers, since page faults cost more than the copy into them."""
 
     def __init__(self) -> None:
         self._free: list[Tensor] = []
@@ -58,7 +58,7 @@ class BufferPool:
 
 
 def start_reduce(full: Tensor, total: Tensor, add: bool, sharding: Sharding, pool: BufferPool) -> Finish:
-    """Sum this rank's slice of every rank's bucket `full`, and write the result to `total` or add it."""
+    """Start a reduce-scatter of the bucket `full`. This rank's slice is written or added to `total`."""
     result = pool.take(len(total), total) if add else total
     complete: Finish = tuple
     if sharding.size == 1:
@@ -78,7 +78,7 @@ def start_reduce(full: Tensor, total: Tensor, add: bool, sharding: Sharding, poo
 
 
 def _exchange(slices: Tensor, result: Tensor, sharding: Sharding, pool: BufferPool) -> Finish:
-    """An all-to-all and a sum. torch adds 16-bit numbers in fp32, so either sum below rounds only once."""
+    """Reduce-scatter by an all-to-all and a local sum. torch sums in fp32, so it rounds only once."""
     others, own = _others(sharding), slices[sharding.rank]
     inbox = None if len(others) == 1 else pool.take(slices.numel(), slices).view_as(slices)
     works = [_receive(result if inbox is None else inbox[rank], rank, sharding) for rank in others]
@@ -120,7 +120,7 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
 
 
 def _gather_by_messages(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
-    """A large fragment travels from and to the weight itself. A slice's small ones share a message."""
+    """All-gather by point-to-point messages. Large fragments are sent in place, and small ones packed."""
     sharding, others = bucket.sharding, _others(bucket.sharding)
     works: list[Any] = []
     targets: list[Tensor] = []
@@ -147,7 +147,7 @@ def _gather_by_messages(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Fin
 
 
 def gather_flat(part: Tensor, sharding: Sharding, device: torch.device) -> Tensor:
-    """Every rank's flat tensor, end to end and on the CPU."""
+    """All-gather a flat tensor, and return the concatenation on the CPU."""
     if sharding.size == 1:
         return part.cpu()
     full = part.new_empty(sharding.size * len(part), device=device)
@@ -157,7 +157,7 @@ def gather_flat(part: Tensor, sharding: Sharding, device: torch.device) -> Tenso
 
 
 def _others(sharding: Sharding) -> list[int]:
-    """Starting after this rank, so that not everyone sends to the same rank first."""
+    """List the other ranks, starting after this one, so that they do not all send to the same rank first."""
     return [(sharding.rank + step) % sharding.size for step in range(1, sharding.size)]
 
 

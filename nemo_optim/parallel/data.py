@@ -1,4 +1,4 @@
-"""The data-parallel ranks: which of them share out the optimizer's state, and which repeat it."""
+"""The data-parallel process groups: which ranks shard the optimizer's state, and which replicate it."""
 
 import socket
 import zlib
@@ -83,16 +83,15 @@ class DataParallelism:
         if not isinstance(width, Integral) or width < 1 or size % width:
             raise ValueError(f"distributed_size={width!r} must divide the {size} data-parallel ranks")
         if width in (1, size):
-            return cls(
-                process_group, Sharding(process_group) if width == size else Sharding(None, process_group)
-            )
+            dense = Sharding(process_group) if width == size else Sharding(None, process_group)
+            return cls(process_group, dense)
         return cls(process_group, _split(process_group, [rank // width for rank in range(size)]))
 
     def sharding(self, param: Tensor) -> Sharding:
         return Sharding(expert_data_group()) if is_expert(param) else self.dense
 
     def all_ranks_of(self, sharding: Sharding) -> ProcessGroup | None:
-        """The ranks whose gradients are summed under a sharding."""
+        """Return the ranks whose gradients are summed under a sharding."""
         return self.process_group if sharding == self.dense else sharding.group
 
     @cached_property
@@ -111,7 +110,7 @@ class DataParallelism:
         if len(self._ranks & group_members(model.group())) > 1:
             raise ValueError(
                 "process_group holds ranks of the model-parallel group, whose weights differ. Pass the "
-                "data-parallel group as process_group, or initialise megatron-core before the optimizer"
+                "data-parallel group as process_group, or initialize megatron-core before the optimizer"
             )
         if self.process_group is None and group_size(default_data_group()) > 1:
             raise ValueError(
@@ -120,7 +119,7 @@ class DataParallelism:
             )
 
     def check_same_on_all_ranks(self, signature: object, device: torch.device) -> None:
-        """Ranks that would lay out other buckets must not start to exchange them."""
+        """Raise unless all ranks have the same signature. With different buckets, their collectives fail."""
         digest = zlib.crc32(repr(signature).encode())
         if sum(self.all_reduce_max([digest, -digest], device)):
             raise ValueError(
@@ -147,7 +146,7 @@ class DataParallelism:
                     param.copy_(values)
 
     def norm_scope(self, model: ModelParallelism, params: list[Tensor]) -> NormScope:
-        """The scope for slices of these parameters' gradients."""
+        """Return what this rank counts in the norm of these sharded gradients, and the groups to sum over."""
         counted = model.unique(params)
         if group_rank(self.dense.replicas):
             counted = [unique and is_expert(param) for unique, param in zip(counted, params, strict=True)]
@@ -159,7 +158,7 @@ class DataParallelism:
 
 
 def _device_for(group: ProcessGroup | None, device: torch.device) -> torch.device:
-    """Where a tensor can join a collective. An optimizer may be built before its model moves to the GPU."""
+    """Choose a device that the group's backend takes. The model may not have moved to the GPU yet."""
     if device.type in ("cpu", "meta") and group is not None and group.size() > 1:
         return collective_device(group)
     return device
@@ -184,7 +183,7 @@ def _gather(value: Any, group: ProcessGroup | None) -> list[Any]:
 
 
 def _split(process_group: ProcessGroup | None, labels: list[Any]) -> Sharding:
-    """Shard among the ranks with this one's label. It makes groups, so all the job's ranks call it."""
+    """Shard among the ranks that have this rank's label. It creates groups, so every rank must call it."""
     assert process_group is not None
     rows: dict[Any, list[int]] = {}
     for label, rank in zip(labels, dist.get_process_group_ranks(process_group), strict=True):

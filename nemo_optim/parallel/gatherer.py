@@ -1,4 +1,4 @@
-"""Brings every rank's updated slices into the model's weights, at once or as the model reaches for them."""
+"""All-gathers the updated slices into the model's weights, right away or overlapped with the next forward."""
 
 import weakref
 from collections import deque
@@ -23,11 +23,11 @@ from nemo_optim.torch_internals import (
 _GRAD_ATTRIBUTES = [Tensor.grad, Tensor.requires_grad, GRAD_HOOKS_ATTRIBUTE]
 """Attributes that `zero_grad` touches. They need not wait for the weight."""
 _DOUBLE_BUFFERED = 2
-"""Gathers in flight without overlap, so that one travels while the other is unpacked."""
+"""Gathers in flight without overlap, so that one is sent while the other is unpacked."""
 
 
 class FlatWeights(dict[Tensor, Tensor]):
-    """Each weight in row-major order, for one step: a view, or a copy if it is laid out another way."""
+    """Maps each parameter to its flat weight for one step: a view, or a copy if it is not contiguous."""
 
     def __init__(self, params: list[Tensor]) -> None:
         super().__init__((param, param.detach().contiguous().view(-1)) for param in params)
@@ -42,8 +42,8 @@ class WeightGatherer:
 
     Weights never move into a shared buffer, so saving one layer saves only that layer.
 
-    With overlap, a parameter has a subclass that waits on any use until its weight is there. Compiled
-    extensions pass that by, so a module also waits for its own parameters before it runs.
+    With overlap, each parameter temporarily gets a subclass that makes any use of it wait for its gather.
+    Compiled extensions bypass the subclass, so a module also waits for its parameters before it runs.
 
     Args:
         lookahead: How many gathers an overlap keeps running. Each use of a weight then starts later ones, so
@@ -85,7 +85,7 @@ class WeightGatherer:
             self._weights = FlatWeights([])
 
     def start_remaining(self) -> None:
-        """Call before another collective, in case the ranks' forward passes have used different weights."""
+        """Start all queued gathers. Call it before another collective, as some ranks may be behind."""
         self._keep_running(len(self._running) + len(self._queue))
 
     def finish(self) -> None:
@@ -104,7 +104,7 @@ class WeightGatherer:
             self._keep_running(lookahead)
 
     def _start_on_side_stream(self, device: torch.device) -> None:
-        """Start every gather. On that stream each bucket is unpacked in turn, so only one is staged."""
+        """Start every gather on a side stream. It unpacks each bucket in turn, so it needs one buffer."""
         self._stream = self._stream or torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(self._stream):
@@ -132,7 +132,7 @@ class WeightGatherer:
                 with without_subclass_overrides():
                     return func(*args)
             guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-            for param in guarded or list(self._awaited):  # they may sit in a container that torch alone opens
+            for param in guarded or list(self._awaited):  # if none is found, it is nested: wait for all
                 self.wait_for(param)  # type: ignore[arg-type]
             return func(*args, **kwargs or {})
 

@@ -1,4 +1,4 @@
-"""Where a parameter's gradient is kept, and completing whole gradients across ranks before a step."""
+"""Finds each parameter's gradient, and all-reduces unsharded gradients across ranks before a step."""
 
 import math
 from collections import defaultdict, deque
@@ -26,12 +26,12 @@ BUCKET_CAP_MB = 25
 
 
 def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
-    """`main_grad` where Megatron's DDP wrapper has set it, and `.grad` otherwise."""
+    """Return each parameter's `main_grad` if it has one, as under Megatron's DDP, and else its `.grad`."""
     return [plain_grad(p) if (main := getattr(p, "main_grad", None)) is None else main for p in params]
 
 
 def plain_grad(param: Tensor) -> Tensor | None:
-    """`.grad`, written out if autograd left it as zeros with no memory, or with its sign only noted."""
+    """Return `.grad`, first materializing it if autograd left it as a zero tensor or a lazy negation."""
     if (grad := param.grad) is not None and is_lazy_zero_or_negation(grad):
         grad = param.grad = torch.empty(grad.shape, dtype=grad.dtype, device=grad.device).copy_(grad)
     return grad
@@ -59,12 +59,12 @@ def bucket_bytes(bucket_cap_mb: float) -> int:
 
 
 def sum_sequence_parallel_grads(params: Iterable[Tensor], group: ProcessGroup | None = None) -> None:
-    """Sum the partial gradients of parameters marked `sequence_parallel`, in fp32 and in one all-reduce.
+    """Sum the partial gradients of parameters with `sequence_parallel` set, in fp32 and in one all-reduce.
 
     Call it once for each real step, after the last backward pass, with any optimizer.
 
     Args:
-        params: All of this rank's parameters. Those without the mark are left alone.
+        params: All of this rank's parameters. Those without that attribute are left alone.
         group: The tensor-parallel ranks. By default megatron-core's.
     """
     check_group("group", group)
@@ -73,7 +73,7 @@ def sum_sequence_parallel_grads(params: Iterable[Tensor], group: ProcessGroup | 
         if (state := megatron_state()) is not None:
             group = state.get_tensor_model_parallel_group()
         elif group_size(default_data_group()) > 1:
-            raise ValueError("Pass the tensor-parallel group, or initialise megatron-core's groups first")
+            raise ValueError("Pass the tensor-parallel group, or initialize megatron-core's groups first")
     if sequence_parallel and group_size(group) > 1:
         _Reduction(sequence_parallel, group, 1.0).finish()
 
@@ -88,8 +88,8 @@ def reduce_data_parallel_grads(
 
     Args:
         params: The same parameters in the same order on every rank.
-        group: The data-parallel ranks. By default megatron-core's if it is initialised, and else all ranks.
-        bucket_cap_mb: The size of one all-reduce. A larger parameter travels alone.
+        group: The data-parallel ranks. By default megatron-core's if it is initialized, and else all ranks.
+        bucket_cap_mb: The size of one all-reduce. A larger parameter gets its own.
     """
     BucketedAverage(params, group, bucket_cap_mb).finish()
 
@@ -101,7 +101,7 @@ class BucketedAverage:
         check_group("group", group)
         capacity = bucket_bytes(bucket_cap_mb) // 4
         group, params = default_data_group() if group is None else group, list(params)
-        # An expert has had the tokens of every rank, so its sum is divided by the same count.
+        # An expert gets tokens from every data-parallel rank, so its sum is divided by the same number.
         self._factor = 1 / group_size(group)
         by_group = defaultdict(list)
         for param in _trainable(params) if group_size(group) > 1 or any(map(is_expert, params)) else ():
@@ -157,7 +157,7 @@ def _fill_buckets(params: list[Tensor], capacity: int) -> Iterator[list[Tensor]]
 
 
 class _Reduction:
-    """An all-reduce under way. After the gradients comes one flag for each: whether a rank had it."""
+    """An all-reduce in flight. Its buffer ends in one flag per parameter: whether any rank had a gradient."""
 
     @torch.no_grad()
     def __init__(self, params: list[Tensor], group: ProcessGroup | None, factor: float) -> None:

@@ -1,4 +1,4 @@
-"""How a model is spread over ranks, and so which gradients count towards its norm."""
+"""The model-parallel process groups, and which rank counts each gradient in the global norm."""
 
 import sys
 from collections.abc import Iterable
@@ -19,10 +19,10 @@ _EXPERTS_NEED_MEGATRON = (
 
 
 def megatron_state() -> ModuleType | None:
-    """megatron-core's process groups, if the caller has imported and initialised them."""
+    """Return megatron-core's `parallel_state` module, if the caller has imported and initialized it."""
     state = sys.modules.get("megatron.core.parallel_state")
-    initialised = state is not None and is_distributed() and state.model_parallel_is_initialized()
-    return state if initialised else None
+    initialized = state is not None and is_distributed() and state.model_parallel_is_initialized()
+    return state if initialized else None
 
 
 def is_distributed() -> bool:
@@ -30,7 +30,7 @@ def is_distributed() -> bool:
 
 
 def group_size(group: ProcessGroup | None) -> int:
-    """Throughout this package, None stands for this rank alone."""
+    """Return a group's size. Throughout this package, a group of None means this rank alone."""
     return 1 if group is None else group.size()
 
 
@@ -45,7 +45,7 @@ def group_members(group: ProcessGroup | None) -> set[int]:
 
 
 def backend_for(group: ProcessGroup | None, device_type: str) -> str | None:
-    """The name of the backend that carries this group's tensors on that type of device, or None if none does.
+    """Return the name of the group's backend for a type of device, or None if it has none.
 
     `dist.get_backend` cannot tell: it says "undefined" after a plain `init_process_group()`.
     """
@@ -53,10 +53,10 @@ def backend_for(group: ProcessGroup | None, device_type: str) -> str | None:
 
 
 def collective_device(group: ProcessGroup, devices: Iterable[torch.device] = ()) -> torch.device:
-    """Choose where to put a few numbers from the host so that this group can reduce them.
+    """Choose a device on which this group can reduce a few numbers from the host.
 
-    That is the CPU if the group takes CPU tensors, else the first of `devices` that it takes, else the
-    current device of the type that it takes.
+    The first choice that the group's backends support wins: the CPU, then each of `devices`, then the current
+    accelerator.
     """
     backends = _backends(group)
     candidates = chain([torch.device("cpu")], devices, map(torch.device, backends))
@@ -77,14 +77,14 @@ def is_expert(param: Tensor) -> bool:
 
 
 def default_data_group() -> ProcessGroup | None:
-    """megatron-core's data-parallel ranks if it is initialised, and else all ranks."""
+    """Return megatron-core's data-parallel group if it is initialized, and else all ranks."""
     if state := megatron_state():
         return state.get_data_parallel_group(with_context_parallel=True)
     return dist.group.WORLD if is_distributed() else None
 
 
 def expert_data_group() -> ProcessGroup | None:
-    """The ranks that hold the same experts as this one."""
+    """Return the ranks that hold the same experts as this one."""
     if state := megatron_state():
         return state.get_expert_data_parallel_group()
     if group_size(default_data_group()) > 1:
@@ -94,7 +94,7 @@ def expert_data_group() -> ProcessGroup | None:
 
 @dataclass(frozen=True)
 class NormScope:
-    """The gradients that this rank counts, and the groups over which the counts are summed."""
+    """Which gradients this rank counts in the norm, and the groups over which the squares are summed."""
 
     counted: list[bool]
     groups: list[ProcessGroup | None]
@@ -107,7 +107,7 @@ class NormScope:
 
 @dataclass(frozen=True)
 class ModelParallelism:
-    """The caller's groups. Where none is given, megatron-core's are looked up at each use."""
+    """The caller's model-parallel groups. A missing one is looked up in megatron-core each time."""
 
     model_group: ProcessGroup | None = None
     tensor_group: ProcessGroup | None = None
@@ -120,21 +120,21 @@ class ModelParallelism:
         return self
 
     def group(self) -> ProcessGroup | None:
-        """The tensor and pipeline ranks that hold one copy of the dense model."""
+        """Return the tensor and pipeline ranks that hold one copy of the dense model."""
         if self.model_group is not None:
             return self.model_group
         state = megatron_state()
         return state.get_model_parallel_group() if state else self.tensor_group
 
     def tensor_ranks(self) -> ProcessGroup | None:
-        """The tensor ranks among those. A lone `model_group` is taken to have no pipeline stages."""
+        """Return the tensor-parallel ranks. Given only `model_group`, it assumes no pipeline."""
         if self.tensor_group is not None:
             return self.tensor_group
         state = megatron_state()
         return state.get_tensor_model_parallel_group() if state else self.model_group
 
     def unique(self, params: list[Tensor]) -> list[bool]:
-        """For each parameter: does this rank count it, among the ranks that hold one copy of the model?"""
+        """Return whether this rank counts each parameter. One rank per copy of the model counts each."""
         state = megatron_state()
         first = group_rank(self.tensor_ranks()) == 0
         if not state and group_size(default_data_group()) > 1 and any(map(is_expert, params)):
@@ -152,12 +152,12 @@ class ModelParallelism:
         ]
 
     def replicated_scope(self, params: list[Tensor]) -> NormScope:
-        """The scope for gradients that are whole, and equal on all data-parallel ranks."""
+        """Return the norm's scope for gradients that are unsharded, and equal on all data-parallel ranks."""
         counted = self.unique(params)
         state = megatron_state()
         if not state or not spreads_experts(state):
             return NormScope(counted, [self.group()])
-        # Experts lie across the data-parallel ranks too: sum over everyone, and count one replica of each.
+        # Experts are spread over the data-parallel ranks too, so sum over all ranks and count one replica.
         dense = state.get_data_parallel_rank(with_context_parallel=True) == 0
         expert = state.get_expert_data_parallel_rank() == 0
         counted = [c and (expert if is_expert(p) else dense) for c, p in zip(counted, params, strict=True)]

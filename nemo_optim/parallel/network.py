@@ -1,4 +1,4 @@
-"""This machine's own interface, for ranks that should listen on no other."""
+"""Finds the loopback interface, for ranks that should not listen on the network."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""Averages whole gradients over the data-parallel ranks while the backward pass is still running."""
+"""Averages full gradients over the data-parallel ranks while the backward pass is still running."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from nemo_optim.parallel.gradients import BUCKET_CAP_MB, BucketedAverage
 class OverlappedAverage:
     """Does what `reduce_data_parallel_grads` does, but starts each bucket as soon as its gradients are there.
 
-    A step has at most one backward pass outside `no_sync`, which is its last, and ends with `finish`.
+    Run every backward pass of a step but the last inside `no_sync`, then call `finish`.
 
     Args:
         params: In the order of the forward pass. Any hook that fills a `main_grad` must be on them already.

@@ -1,8 +1,8 @@
-"""Decides when whole gradients are reduced into this rank's slices: during backward where it can.
+"""Schedules the reduction of full gradients into this rank's slices, during backward where possible.
 
-Buckets are reduced in rounds. A round takes its buckets in an order that all ranks share, whether or not this
-rank has gradients for them. The early buckets have a round in each backward pass outside `no_sync`. The late
-ones, and whatever was held back, have one when the gradients are asked for.
+A "round" reduces a list of buckets in an order that all ranks share, whether or not this rank has gradients
+for them. Each backward pass outside `no_sync` runs a round over the early buckets. A final round runs when
+the gradients are read: it takes the late buckets (see `Bucket.late`) and any that were held back.
 """
 
 import gc
@@ -32,7 +32,7 @@ class _Round:
     def __init__(self, buckets: list[Bucket], layout: BucketLayout, final: bool) -> None:
         self.buckets, self.queue = buckets, deque(buckets)
         self.final = final
-        """Whether the caller has finished with the gradients that stay whole, so that it takes those too."""
+        """Whether it also takes gradients that the caller may edit until the step, such as `main_grad`."""
         self.params = {param for bucket in buckets for param in bucket.params if param in layout}
         self.taken: set[Tensor] = set()
         self.arrived: set[Tensor] = set()
@@ -60,7 +60,7 @@ class GradientReducer:
         if self._overlap:
             _overlapping.add(self)
         mean = 1 / group_size(layout.data.process_group) if average else 1.0
-        # Dividing afterwards is free, as the kernels scale anyway. Only fp16 lacks the range for the sum.
+        # Dividing after the sum is free, as the kernels scale anyway. fp16 is divided first, or it overflows.
         before, self.factor = (mean, 1.0) if dtype == torch.float16 else (1.0, mean)
         self.slices = GradientSlices(layout, dtype, before)
         self.version = 0
@@ -68,7 +68,7 @@ class GradientReducer:
         self._before_reducing = before_reducing
         self._order: list[Bucket] = []
         self._arrivals: dict[Tensor, int] | None = None
-        """Kept only until the order is learnt."""
+        """The order in which gradients arrived. Kept only until `_learn_order` has run."""
         self._syncing = self._greedy = True
         self.clear()
 
@@ -79,7 +79,7 @@ class GradientReducer:
         self.contributed: set[Tensor] = set()
         """The parameters that have had a gradient on this rank."""
         self._reduced: set[Bucket] = set()
-        """Those that no backward pass can have added to since their last reduction."""
+        """The buckets that have had no new gradients since their last reduction."""
         self.version += 1
 
     def listen(self) -> bool:
@@ -144,10 +144,10 @@ class GradientReducer:
             reduced = (param for bucket in buckets if bucket in self._reduced for param in bucket.params)
             set_manually = any(param.grad is not None and param in self.layout for param in reduced)
             if set_manually and group_size(self.layout.data.process_group) > 1:
-                # Asking the others would make every step wait for the device.
+                # Checking with the other ranks would add a host synchronization to every step.
                 warnings.warn(
                     "A .grad was set after its bucket had been reduced, so all are reduced again. Every rank "
-                    "must set one, or this rank waits in vain. overlap_grad_sync=False avoids that.",
+                    "must set one, or this rank hangs. overlap_grad_sync=False avoids that.",
                     stacklevel=1,
                 )
             if pending := [bucket for bucket in buckets if set_manually or bucket not in self._reduced]:
@@ -155,7 +155,7 @@ class GradientReducer:
         self.slices.sum_over_replicas()
 
     def find_used(self) -> set[Tensor]:
-        """The parameters of this rank's slices for which any rank has a gradient. Collective, once per step.
+        """Return the parameters of this rank's slices that have a gradient on any rank. Collective.
 
         One all-reduce carries a flag for each parameter. A rank reads the flags, and so waits for the device,
         only if it lacks a gradient in its own slices.
@@ -246,13 +246,14 @@ class GradientReducer:
             return False  # Later passes add to it, and its own dtype rounds less than the buffer's.
         if is_local(bucket) or self.slices.keeps(bucket, param):
             return True
-        # A lone 16-bit gradient is half the size of an fp32 buffer, so it is kept unless more are announced.
+        # A lone 16-bit gradient is half the size of an fp32 buffer, so it is kept, except in no_sync.
         return not reducing and (not self._syncing or bucket.dtype == self._dtype)
 
     def _open_for(self, param: Tensor, current: _Round) -> None:
-        """Free a gradient that has just arrived, unless that would take more than two open buckets.
+        """Copy a new gradient into its bucket's buffer to free it, unless that opens a third bucket.
 
-        One is the next to be reduced. The other serves a bucket that fills slowly, such as the biases'.
+        One open bucket is the next to be reduced. The other is for one that fills slowly, such as the
+        biases'.
         """
         if not current.queue:
             return
@@ -287,10 +288,10 @@ class GradientReducer:
             self._learn_order(self._arrivals)
 
     def _learn_order(self, arrivals: dict[Tensor, int]) -> None:
-        """Follow the first rank's backward pass. Parameter groups do not list parameters in that order."""
+        """Sort the buckets by when the first rank's backward pass completed them, not by parameter group."""
         buckets, groups = self.layout.buckets, [self.layout.data.process_group]
         if (state := megatron_state()) and any(map(is_expert, self.layout.params)):
-            groups.append(state.get_tensor_model_parallel_group())  # an expert's replicas may lie across it
+            groups.append(state.get_tensor_model_parallel_group())  # an expert's replicas may span it
         complete = [max(arrivals.get(param, math.inf) for param in bucket.params) for bucket in buckets]
         order = torch.tensor(sorted(range(len(buckets)), key=complete.__getitem__), device=self.layout.device)
         for group in groups:
@@ -300,22 +301,21 @@ class GradientReducer:
 
 
 def _may_overlap(layout: BucketLayout) -> bool:
-    """Two reducers in one backward pass could start their buckets in another order on each rank."""
+    """Whether to reduce during backward. Two reducers may not, as their order could differ between ranks."""
     group = layout.data.process_group
 
     def has_other_reducer() -> bool:
-        return any(
-            r.layout.data.process_group is group and is_listening(r.layout.params, r) for r in _overlapping
-        )
+        others = (other for other in _overlapping if other.layout.data.process_group is group)
+        return any(is_listening(other.layout.params, other) for other in others)
 
     if group_size(group) == 1:
         return True
     if has_other_reducer():
-        gc.collect()  # it may only be waiting for this
+        gc.collect()  # the other optimizer may be garbage by now
     if not layout.data.all_reduce_max([has_other_reducer()], layout.device)[0]:
         return True
     warnings.warn(
-        "Another DistributedFusedAdam reduces over these ranks during backward, so this one holds whole "
+        "Another DistributedFusedAdam reduces over these ranks during backward, so this one holds full "
         "gradients until its step, as with overlap_grad_sync=False. Prefer one optimizer with two groups.",
         stacklevel=4,
     )

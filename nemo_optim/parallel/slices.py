@@ -16,10 +16,10 @@ from nemo_optim.parallel.staging import StagedBucket
 
 
 class GradientSlices:
-    """Takes whole gradients, and reduces a bucket when it is told to. All ranks reduce in the same order.
+    """Collects full gradients, and reduces a bucket on request. All ranks must use the same order.
 
-    A bucket is reduce-scattered over the ranks that shard it each time, but summed over its replicas only
-    once per step.
+    Each reduction is a reduce-scatter over the ranks that shard the bucket. The all-reduce over its replicas
+    runs only once per step.
     """
 
     def __init__(self, layout: BucketLayout, dtype: torch.dtype, factor: float) -> None:
@@ -29,9 +29,9 @@ class GradientSlices:
         self._pool = BufferPool()
         self._staged: dict[Bucket, StagedBucket] = {}
         self.open_buckets: set[Bucket] = set()
-        """Those that hold a buffer of the pool, and have not been sent yet."""
+        """The buckets that hold a buffer of the pool, and have not been sent yet."""
         self._filled: set[Bucket] = set()
-        """Those whose next reduction adds to the slice, instead of replacing it."""
+        """The buckets whose next reduction adds to the slice, instead of replacing it."""
         self._in_flight: tuple[Bucket, Tensor, Finish] | None = None
         self._awaiting_replicas: dict[Bucket, None] = {}
         self._replica_sums: list[Any] = []
@@ -51,7 +51,7 @@ class GradientSlices:
         return self._own_grads[bucket]
 
     def clear(self) -> None:
-        self.wait()  # for what a backward pass that raised has left running
+        self.wait()  # a backward pass that raised may have left collectives running
         while self.open_buckets:
             self._pool.give_back(self._staged[self.open_buckets.pop()].close())
         for record in (self._staged, self._filled, self._awaiting_replicas, self._reductions):
@@ -114,7 +114,7 @@ class GradientSlices:
         if group_size(bucket.sharding.replicas) > 1:
             self._awaiting_replicas[bucket] = None
             self._reductions[bucket] += 1
-            # Nobody says which backward pass is a step's last, so expect as many as the last step had.
+            # We are not told which backward pass is a step's last, so expect as many as in the previous step.
             if self._reductions[bucket] == self._last_steps_reductions[bucket]:
                 self._start_replica_sums([bucket])
 
@@ -123,10 +123,10 @@ class GradientSlices:
             replicas = bucket.sharding.replicas
             self._replica_sums.append(dist.all_reduce(self[bucket], group=replicas, async_op=True))
             del self._awaiting_replicas[bucket]
-            if group_rank(replicas):  # If more gradients come, only the first replica carries this sum on.
+            if group_rank(replicas):  # If more gradients come, only the first replica keeps this sum.
                 self._filled.remove(bucket)
 
 
 def is_local(bucket: Bucket) -> bool:
-    """Whether no other rank has a part in a bucket, so that its gradients go straight into its slice."""
+    """Whether only this rank works on a bucket, so that its gradients go straight into its slice."""
     return bucket.sharding.size == group_size(bucket.sharding.replicas) == 1

@@ -1,4 +1,4 @@
-"""Collects one bucket's whole gradients on this rank, until the bucket is reduced."""
+"""Collects one bucket's full gradients on this rank, until the bucket is reduced."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from nemo_optim.parallel.buckets import Bucket, Fragment
 
 
 class StagedBucket:
-    """Gradients are copied into a contiguous buffer as they arrive, so that autograd's own can be freed.
+    """Copies gradients into a contiguous buffer as they arrive, so that autograd's own can be freed.
 
     The reducer decides when the bucket gets a buffer. Until then, the gradients themselves are kept.
     """
@@ -37,7 +37,7 @@ class StagedBucket:
             self._write(*self.kept.popitem()[1], buffer)
 
     def close(self) -> Tensor:
-        """Give up the buffer, with zeros for the missing gradients and the padding."""
+        """Detach and return the buffer, with zeros for the missing gradients and the padding."""
         buffer, self.buffer = self.buffer, None
         assert buffer is not None
         # NCCL can be told to check for NaN, in padding too.

@@ -1,1 +1,1 @@
-"""Loss scalers, and how an optimizer talks to one."""
+"""Loss scalers, and the AMP protocol between a scaler and an optimizer."""

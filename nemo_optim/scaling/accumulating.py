@@ -25,24 +25,24 @@ from nemo_optim.scaling.grad_scaler import GradScaler
 
 @dataclass
 class ClosedWindow:
-    """All that a global step needs to know of its window, so that later ones cannot disturb it."""
+    """A snapshot of a finished accumulation window, so that later windows cannot affect its global step."""
 
     scale: Tensor | None
-    """What is still on the gradients."""
+    """The loss scale that the gradients are multiplied by, or None once they are unscaled."""
     overflowed: bool
     stepped: bool = False
     thread: int = field(default_factory=threading.get_ident)
 
 
 class AccumulationState:
-    """What the scaler knows of the gradients. A copy starts blank, as it has seen none."""
+    """Tracks each optimizer's accumulation window. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.this_thread = threading.local()
         self.training_thread: int | None = None
         self.accumulating: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
-        """Ordered, because reading sharded gradients is collective."""
+        """An ordered set: reading sharded gradients is collective, so all ranks must use the same order."""
         self.waiting: WeakKeyDictionary[Optimizer, ClosedWindow] = WeakKeyDictionary()
         self.begin_iteration()
 
@@ -84,7 +84,7 @@ class AccumulatingGradScaler(GradScaler):
 
     @contextmanager
     def running_global_step(self) -> Iterator[None]:
-        """In here, and on this thread only, `unscale_` and `step` end the window and act on it."""
+        """Make `unscale_` and `step` end the window and take a global step, on this thread only."""
         before, self.accumulation.this_thread.is_global = self.in_global_step(), True
         try:
             yield
@@ -144,7 +144,7 @@ class AccumulatingGradScaler(GradScaler):
                 if state.waiting.get(optimizer) is window:
                     del state.waiting[optimizer]
         with state.lock:
-            # A delayed outcome is dropped: it comes at no fixed time, and says nothing of the next window.
+            # Ignore a delayed step's overflow: it arrives at no fixed time, and concerns an earlier window.
             if state.closed.get(optimizer) is window and window.thread == threading.get_ident():
                 state.overflowed |= skipped
         return True
@@ -155,7 +155,7 @@ class AccumulatingGradScaler(GradScaler):
         with state.lock:
             closed = bool(state.closed)
             if self._in_background() and not closed and new_scale is None:
-                return False  # the window that this thread has stepped was accounted for long ago
+                return False  # the training thread has already updated the scale for this window
             overflow, held = self.agree_across_ranks(
                 *self._inspect_windows(thorough=closed or new_scale is not None)
             )
@@ -175,7 +175,7 @@ class AccumulatingGradScaler(GradScaler):
         return overflow or closed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As `GradScaler`'s. Gradients that were accumulated at another scale are discarded."""
+        """Load a `GradScaler`'s state. Gradients that were accumulated at another scale are discarded."""
         with self.accumulation.lock:
             before = self.get_scale()
             GradScaler.load_state_dict(self, state_dict)
@@ -200,7 +200,7 @@ class AccumulatingGradScaler(GradScaler):
         self.accumulation.accumulating[optimizer] = None
 
     def _open(self, optimizer: Optimizer) -> None:
-        """Note that gradients are adding up for this optimizer."""
+        """Record that gradients are accumulating for this optimizer."""
         with self.accumulation.lock:
             if optimizer in self.accumulation.closed:
                 raise RuntimeError("This optimizer's window has ended. Call update() before the next one")
@@ -235,14 +235,14 @@ class AccumulatingGradScaler(GradScaler):
         return self._close(optimizer)
 
     def _inspect_windows(self, thorough: bool) -> tuple[bool, bool]:
-        """Whether a window has overflowed, and, if thorough, whether an open one holds gradients."""
+        """Return whether a window has overflowed, and, if `thorough`, whether an open one holds gradients."""
         state = self.accumulation
         passed = {*state.closed, *state.waiting, *(() if thorough else state.checked)}
         sizes = [_magnitude(each) for each in state.accumulating if each not in passed]
         return state.overflowed or not all(map(math.isfinite, sizes)), any(sizes)
 
     def agree_across_ranks(self, *flags: bool) -> list[bool]:
-        """Each flag, if any rank has raised it."""
+        """Return, for each flag, whether it is set on any rank."""
         group = dist.group.WORLD if self._group is None and is_distributed() else self._group
         if group is None or group_size(group) == 1:
             return list(flags)
@@ -297,7 +297,7 @@ def inner_of(optimizer: Optimizer) -> Optimizer | None:
 def take_step(
     optimizer: Optimizer, scale: Tensor | None, overflowed: bool, *args: Any, **kwargs: Any
 ) -> bool:
-    """Step on gradients that carry `scale`, whatever the scaler's is by now. Returns whether it skipped."""
+    """Step on gradients scaled by `scale`, which may be an earlier loss scale. Returns whether it skipped."""
     grads = grads_of(optimizer)
     grads.set_loss_scale(scale)
     if overflowed:

@@ -66,7 +66,7 @@ def mark_stepped(optimizer: Optimizer, scaler: GradScaler | None) -> None:
 
 
 def report_found_inf(optimizer: Optimizer, scaler: GradScaler | None, skipped: Tensor) -> None:
-    """Hand the scaler the outcome that all ranks agreed on, so that their scales stay equal."""
+    """Tell the scaler whether any rank overflowed, so that all ranks keep the same scale."""
     if record := _record(optimizer, scaler):
         record["found_inf_per_device"] = {skipped.device: skipped.float()}
 
@@ -102,7 +102,7 @@ def update_scale(scaler: GradScaler, waiting: Iterable[Grads]) -> None:
 
 
 def _record(optimizer: Optimizer, scaler: GradScaler | None) -> dict[str, Any]:
-    """Return what the scaler knows of an optimizer. Without an enabled scaler, an empty dict of no effect."""
+    """Return the scaler's state for an optimizer, or a throwaway dict if there is no enabled scaler."""
     return {} if scaler is None or not scaler.is_enabled() else scaler._per_optimizer_states[id(optimizer)]
 
 

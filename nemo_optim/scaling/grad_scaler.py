@@ -77,9 +77,9 @@ class GradScaler(torch.amp.GradScaler):
         backoff_factor: Multiplies the scale after an overflow. With both factors 1, it is constant.
         growth_interval: See `growth_factor`.
         enabled: If false, every method passes straight through.
-        hysteresis: The scale backs off at this overflow, and at every later one until the allowance
-            is refilled. It is refilled when the scale grows.
-        consecutive_hysteresis: Refill the allowance on every clean step, as NeMo does.
+        hysteresis: How many overflows it takes before the scale backs off. Each further one backs it off
+            again, until the count is reset, which happens when the scale grows.
+        consecutive_hysteresis: Reset that count on every clean step, as NeMo does.
         min_scale: The floor. By default 1, or `init_scale` if that is lower.
         max_scale: The ceiling. By default there is none.
     """
@@ -158,7 +158,7 @@ class GradScaler(torch.amp.GradScaler):
         self._per_optimizer_states = defaultdict(_refresh_per_optimizer_state)
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's keys, and all else that decides the coming scales."""
+        """Return torch's keys, plus the hysteresis and the limits."""
         if not self._enabled:
             return {}
         own = {"_hysteresis_tracker": self._get_hysteresis_tracker(), "format_version": FORMAT_VERSION}
@@ -218,7 +218,7 @@ class GradScaler(torch.amp.GradScaler):
         )
 
     def _start(self, optimizer: Optimizer) -> None:
-        """Make the tensors if `scale` has not: a pipeline stage before the last never calls it."""
+        """Create the scale tensors if `scale` has not. Only the last pipeline stage calls `scale`."""
         if self._enabled and self._scale is None:
             devices = (param.device for group in optimizer.param_groups for param in group["params"])
             self._lazy_init_scale_growth_tracker(next(devices, torch.device(self._device)))
@@ -242,11 +242,8 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: grads_of(optimizer).unscale(inv_scale).to(found_inf)}
 
     def _get_hysteresis_tracker(self) -> int:
-        return (
-            self._init_hysteresis_tracker
-            if self._hysteresis_tracker is None
-            else int(self._hysteresis_tracker)
-        )
+        tracker = self._hysteresis_tracker
+        return self._init_hysteresis_tracker if tracker is None else int(tracker)
 
     def _settings(self) -> _Settings:
         return _Settings(*(getattr(self, f"_{field.name}") for field in fields(_Settings)))

@@ -113,9 +113,9 @@ def match_the_trainers_own_adamw(kind, folder):
 
 def on_two_ranks(folder):
     match_the_trainers_own_adamw(MegatronFusedAdam, folder)
-    norms, rates, _ = train_small(MegatronFusedAdam, folder, poisoned_call=5 * torch.distributed.get_rank())
+    norms, lrs, _ = train_small(MegatronFusedAdam, folder, poisoned_call=5 * torch.distributed.get_rank())
     assert [math.isfinite(norm) for norm in norms] == [True, False, True]
-    assert_same(rates[2], rates[1])
+    assert_same(lrs[2], lrs[1])
     with pytest.raises(ValueError, match="saves from its first rank alone"):
         train_small(DistributedFusedAdam, folder)
 

@@ -1,7 +1,7 @@
 """Compile the Triton kernels for one kind of GPU, with no card present, and print a JSON report.
 
 It runs as a process of its own, because Triton chooses between compiling and interpreting at import.
-The real back end's launches go through Triton's own JIT, up to the point of running them.
+The real backend's launches go through Triton's own JIT, up to the point of running them.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The bit tricks, on every 16-bit pattern, through each back end's real update."""
+"""The bit tricks, on every 16-bit pattern, through each backend's real update."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def step_to(target, values, dtype, master_dtype):
 
 
 def around_every_tie(dtype):
-    """Each finite value, the point half way to the next, and the fp32 numbers on either side of that."""
+    """Each finite value, the point halfway to the next, and the fp32 numbers on either side of that."""
     values = every(dtype).double().nan_to_num(0, 0, 0).unique()
     beyond = 2 * values[-1] - values[-2]
     values = torch.cat([-beyond[None], values, beyond[None]])

@@ -80,17 +80,17 @@ def test_replays_follow_a_scheduler_of_learning_rate_and_betas(triton):
 
 
 def test_replays_follow_the_callers_learning_rate_tensor(triton):
-    rate = torch.tensor(1e-2, dtype=torch.float64, device=triton.device)
-    eager, graphed, replay = twins(triton, lr=rate)
-    rate.fill_(0.25)
+    lr = torch.tensor(1e-2, dtype=torch.float64, device=triton.device)
+    eager, graphed, replay = twins(triton, lr=lr)
+    lr.fill_(0.25)
     for group in eager.optimizer.param_groups:
         group["lr"] = 0.25
     advance(eager, graphed, replay, 0)
     for job in (eager, graphed):  # assignment parts one group from the tensor, and does not write to it
         job.optimizer.param_groups[0]["lr"] = 0.5
-    eager.optimizer.param_groups[1]["lr"] = float(rate.mul_(0.5))
+    eager.optimizer.param_groups[1]["lr"] = float(lr.mul_(0.5))
     advance(eager, graphed, replay, 1)
-    assert float(rate) == 0.125
+    assert float(lr) == 0.125
 
 
 def test_replays_follow_loaded_state_and_edited_weights(triton):

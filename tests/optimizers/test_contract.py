@@ -152,7 +152,7 @@ def change_the_parameters(replace):
     assert_replicas_equal(params)
     assert_same(old.detach(), before)
     assert old.grad is not None, "its gradient is no longer ours to take"
-    with pytest.raises(ValueError, match="whole state"):
+    with pytest.raises(ValueError, match="full state"):
         optimizer.state_dict(gather_on_root=False)
 
 

@@ -107,11 +107,11 @@ def test_a_learning_rate_that_was_read_keeps_its_value():
 
 @both_modes
 def test_the_callers_learning_rate_tensor_is_read_at_each_step(capturable):
-    params, rate = CPU.params(5), torch.tensor(0.1)
-    optimizer = CPU.adam(params, lr=rate, capturable=capturable)
+    params, lr = CPU.params(5), torch.tensor(0.1)
+    optimizer = CPU.adam(params, lr=lr, capturable=capturable)
     oracle = Oracle(optimizer)
     for value in (0.5, 0.25):
-        rate.fill_(value)
+        lr.fill_(value)
         assert optimizer.param_groups[0]["lr"] == value
         fill_grads(params)
         step_both(optimizer, oracle)

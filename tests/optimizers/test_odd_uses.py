@@ -58,18 +58,18 @@ def test_groups_never_come_to_share_a_learning_rate(capturable):
         group["lr"] = optimizer.param_groups[0]["initial_lr"]
     optimizer.step()
     schedule.step()
-    rates = [(float(group["lr"]), float(group["initial_lr"])) for group in optimizer.param_groups]
-    assert rates == [(0.1, 0.1), (0.05, 0.1)]
+    lrs = [(float(group["lr"]), float(group["initial_lr"])) for group in optimizer.param_groups]
+    assert lrs == [(0.1, 0.1), (0.05, 0.1)]
 
 
 @both_modes
 def test_the_callers_learning_rate_tensor_survives_a_load(capturable):
-    rate, groups = torch.tensor(1.0), [{"params": CPU.params(1)} for _ in range(2)]
-    optimizer = CPU.adam(groups, lr=rate, capturable=capturable)
+    lr, groups = torch.tensor(1.0), [{"params": CPU.params(1)} for _ in range(2)]
+    optimizer = CPU.adam(groups, lr=lr, capturable=capturable)
     saved = CPU.adam([{"params": CPU.params(1)} for _ in range(2)], lr=0.5).state_dict()
     optimizer.load_state_dict(saved)
-    assert float(rate) == 0.5
-    assert all(group["lr"] is rate for group in optimizer.param_groups)
+    assert float(lr) == 0.5
+    assert all(group["lr"] is lr for group in optimizer.param_groups)
     saved["param_groups"][1]["lr"] = 0.25
     optimizer.load_state_dict(saved)
     assert [float(group["lr"]) for group in optimizer.param_groups] == [0.5, 0.25]
@@ -93,8 +93,8 @@ def test_a_bad_setting_assigned_later_is_refused(capturable, setting):
 
 
 def test_numpy_settings_load_safely():
-    file, rate = io.BytesIO(), np.float64(0.1)
-    optimizer = CPU.adam(CPU.params(1), lr=rate, betas=np.array([0.5, 0.75]), eps=np.float32(1))
+    file, lr = io.BytesIO(), np.float64(0.1)
+    optimizer = CPU.adam(CPU.params(1), lr=lr, betas=np.array([0.5, 0.75]), eps=np.float32(1))
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     torch.save(optimizer.state_dict(), file)
     file.seek(0)

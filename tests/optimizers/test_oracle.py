@@ -1,4 +1,4 @@
-"""The shared suite: every back end against torch's Adam in float64."""
+"""The shared suite: every backend against torch's Adam in float64."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""The two functions that complete whole gradients before a step."""
+"""The two functions that complete full gradients before a step."""
 
 from unittest.mock import patch
 

@@ -1,4 +1,4 @@
-"""The norm and the verdict of a model that is spread over ranks, with every optimizer."""
+"""The norm and the overflow check of a model that is spread over ranks, with every optimizer."""
 
 import math
 from unittest.mock import patch
@@ -42,7 +42,7 @@ def step_a_spread_model(kind, make_groups, sizes):
     dp, like = dist.get_world_size() // tp // pp, torch.empty(130)
 
     def shards(tensor, stage, expert):
-        """For each kind of parameter: its marks, its name in the model, and the ranks that add to it."""
+        """For each kind of parameter: its attributes, its name in the model, and the ranks that add to it."""
         everyone = [(0, d) for d in range(dp)]
         found = [
             ({"tensor_model_parallel": True}, (0, stage, tensor), everyone),

@@ -33,14 +33,14 @@ def backward(scaler, param, value):
 def play(scaler, optimizer, pattern, value=1.0, explicit=False):
     """The scale after each step. `.` is a local step and `G` a global one; `x` and `X` overflow."""
     (param,), scales = optimizer.param_groups[0]["params"], []
-    for mark in pattern:
-        backward(scaler, param, torch.inf if mark in "xX" else value)
-        with scaler.running_global_step() if mark in "GX" else nullcontext():
+    for event in pattern:
+        backward(scaler, param, torch.inf if event in "xX" else value)
+        with scaler.running_global_step() if event in "GX" else nullcontext():
             if explicit:
-                assert scaler.unscale_(optimizer) is scaler.unscale_(optimizer) is (mark in "GX")
-            assert scaler.step(optimizer) is (mark in "GX")
-        assert scaler.update() is (mark != ".")
-        if mark in "GX":
+                assert scaler.unscale_(optimizer) is scaler.unscale_(optimizer) is (event in "GX")
+            assert scaler.step(optimizer) is (event in "GX")
+        assert scaler.update() is (event != ".")
+        if event in "GX":
             optimizer.zero_grad()
         scales.append(scaler.get_scale())
     return scales
@@ -60,21 +60,21 @@ def test_windows_follow_the_oracle(dtype, max_norm, device):
     optimizer = CPU.adam(params, lr=0.01, weight_decay=0.1, max_norm=max_norm)
     scaler, oracle = AccumulatingGradScaler(device, 256, growth_interval=1), Oracle(optimizer, max_norm)
     sums = {param: torch.zeros_like(param) for param in params}
-    for mark in "..G.x..G.X.G":
+    for event in "..G.x..G.X.G":
         # Eighths add up exactly in every dtype, so the oracle needs neither `.grad` nor the scale.
         grads = {param: torch.randint(-8, 9, param.shape).to(param) / 8 for param in params}
-        if mark in "xX":
+        if event in "xX":
             grads[params[1]][3] = torch.nan
         scaler.scale(sum((param * grad).float().sum() for param, grad in grads.items())).backward()
         sums = {param: sums[param] + grads[param] for param in params}
-        with scaler.running_global_step() if mark in "GX" else nullcontext():
+        with scaler.running_global_step() if event in "GX" else nullcontext():
             scaler.step(optimizer)
         scaler.update()
-        if mark in "GX":
+        if event in "GX":
             oracle.step(gradient=sums.get)
             oracle.check()
             optimizer.zero_grad()
-        if mark != ".":
+        if event != ".":
             sums = {param: torch.zeros_like(param) for param in params}
     assert scaler.get_scale() == 512
 
@@ -420,13 +420,13 @@ def test_a_thread_cannot_unscale_again_through_another_optimizer():
 def one_rank_overflows(name):
     optimizer, scaler = OPTIMIZERS[name](CPU.params(3)), AccumulatingGradScaler("cpu", 16, growth_interval=1)
     (param,), rank, scales = optimizer.param_groups[0]["params"], dist.get_rank(), []
-    for mark in ".x.X..G":
-        backward(scaler, param, torch.inf if mark in "xX" and rank == 1 else 1.0 + rank)
-        if mark == "G" and name != "sharded":
+    for event in ".x.X..G":
+        backward(scaler, param, torch.inf if event in "xX" and rank == 1 else 1.0 + rank)
+        if event == "G" and name != "sharded":
             reduce_data_parallel_grads([param])
-        with scaler.running_global_step() if mark in "GX" else nullcontext():
+        with scaler.running_global_step() if event in "GX" else nullcontext():
             scaler.step(optimizer)
-        assert scaler.update() is (mark != ".")
+        assert scaler.update() is (event != ".")
         scales.append(scaler.get_scale())
     assert scales == [16, 8, 8, 4, 4, 4, 8]
     assert_stepped_once_on(optimizer, 4.5)

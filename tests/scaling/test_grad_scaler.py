@@ -24,9 +24,9 @@ def scales(scaler, pattern, build=CPU.adam, device="cpu"):
     """The scale after each step. In the pattern, x overflows and . does not."""
     (param,) = Target("auto", device).params(2)
     optimizer, result = build([param]), []
-    for mark in pattern:
+    for event in pattern:
         optimizer.zero_grad()
-        scaler.scale(param.sum() * (torch.inf if mark == "x" else 1e-3)).backward()
+        scaler.scale(param.sum() * (torch.inf if event == "x" else 1e-3)).backward()
         scaler.step(optimizer)
         scaler.update()
         result.append(scaler.get_scale())

@@ -79,7 +79,7 @@ class Oracle:
 
 
 def close(actual, expected):
-    """A few fp32 roundings, of the element or of its larger neighbours where terms cancel."""
+    """A few fp32 roundings, of the element or of its larger neighbors where terms cancel."""
     scale = float(expected.abs().max()) if expected.numel() else 0.0
     torch.testing.assert_close(
         actual.to("cpu", torch.float64), expected.double(), rtol=2e-6, atol=1e-6 * scale

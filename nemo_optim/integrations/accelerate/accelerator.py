@@ -33,13 +33,13 @@ WRAPPED_ALREADY = "This optimizer is wrapped already. Wrap it once, before accel
 class _OtherAccelerator:
     def __bool__(self) -> NoReturn:
         raise ValueError(
-            "This optimizer was wrapped for another accelerator, so this one would clip and scale behind "
-            "its back. Wrap it for the one that runs the loop: in Transformers, trainer.accelerator"
+            "This optimizer was wrapped for another accelerator, and this one would clip and scale it "
+            "wrongly. Wrap it for the one that runs the loop: in Transformers, trainer.accelerator"
         )
 
 
 class PreparedByOneAccelerator:
-    """Refuses any accelerator but its own. Only the others test this attribute, when they prepare it."""
+    """Makes another accelerator's `prepare` raise. Our own accelerator never reads this attribute."""
 
     _is_accelerate_prepared = property(lambda _: _OtherAccelerator(), lambda _, value: None)
 
@@ -102,7 +102,7 @@ class _Accelerator(DataParallelBatches):
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        # Accelerate looks only one wrapper deep, and else lets a skip by any optimizer hold it up.
+        # Accelerate looks only one wrapper deep. If it finds no match, any optimizer's skip pauses this.
         if wrapper := self._wrapper_of(getattr(scheduler, "optimizer", None)):
             prepared.optimizers = [wrapper]
         return prepared
@@ -116,13 +116,13 @@ class _Accelerator(DataParallelBatches):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        for wrapper in self._wrappers:  # first, as an update forgets who has unscaled
+        for wrapper in self._wrappers:  # first, as updating the scale resets the unscaled flags
             amp.undo_unscale(wrapper.optimizer, self.scaler)
         self.update_scale()
         super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Params, max_norm: float, norm_type: float = 2) -> Tensor:
-        """Request the clip and return the true norm. On an accumulation step, that of the last real step."""
+        """Request the clip, and return the unscaled norm. An accumulation step returns the last step's."""
         params = _listed(parameters)
         owners = [optimizer for optimizer in self._optimizers if ddp.trains(optimizer, params)]
         if not ddp.wrappers(owners):
@@ -150,7 +150,7 @@ class _Accelerator(DataParallelBatches):
                 super().clip_grad_value_(params, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Unscale at the end of a window. Ours are reduced first, as they would have been under DDP."""
+        """Unscale at the end of a window. Our gradients are reduced first, as under DDP."""
         chosen = self._optimizers if optimizer is None else optimizer
         for each in chosen if isinstance(chosen, tuple | list) else [chosen]:
             if (wrapper := self._wrapper_of(each)) is not None:
@@ -179,7 +179,7 @@ class _Accelerator(DataParallelBatches):
         return next((wrapper for wrapper in self._wrappers if optimizer in _layers(wrapper)), None)
 
     def update_scale(self, only_if_all_stepped: bool = False) -> None:
-        """Update the loss scale if any of ours has stepped since the last update.
+        """Update the loss scale if any of our optimizers has stepped since the last update.
 
         While another optimizer may still step on gradients at this scale, the update can wait for the next
         backward pass.
@@ -214,7 +214,7 @@ def _check_trainer(accelerator: Accelerator, wrapper: Any) -> None:
         groups.splits_model or (wrapper.optimizer.grads.sharded and group_size(groups.data) > 1)
     ):
         return
-    # A Trainer leaves no trace on its accelerator, so look for one that owns it.
+    # An accelerator has no reference to its Trainer, so search for a Trainer that owns it.
     trainers = (each for each in gc.get_objects() if issubclass(type(each), module.Trainer))
     if any(vars(each).get("accelerator") is accelerator and each.is_in_train for each in trainers):
         raise ValueError(
@@ -224,7 +224,7 @@ def _check_trainer(accelerator: Accelerator, wrapper: Any) -> None:
 
 
 def _move_state(optimizer: Optimizer) -> None:
-    """Move a torch optimizer's state to its weights' device, which it does only in a load."""
+    """Move a torch optimizer's state to its weights' device, by reloading it: torch has no other way."""
     if isinstance(optimizer, MixedPrecisionOptimizer) and any(
         torch.is_tensor(value) and value.dim() and value.device != param.device
         for param, state in optimizer.state.items()

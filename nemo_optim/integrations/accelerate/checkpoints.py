@@ -1,4 +1,4 @@
-"""`save_state` and `load_state` for state that the first rank does not hold whole."""
+"""Extends `save_state` and `load_state` to sharded optimizers and model-parallel models."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,7 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.parallel.model import group_rank, group_size
 
 PLACEHOLDER = {"saved_by_model_parallel_rank": True}
-"""Stands in Accelerate's one optimizer file when each part of the model has its own."""
+"""Written to Accelerate's single optimizer file when each model-parallel rank saves its own."""
 _FORMAT_VERSION = 1
 
 

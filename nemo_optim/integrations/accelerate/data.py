@@ -1,4 +1,4 @@
-"""Batches and schedules that count the data-parallel ranks, where Accelerate counts all."""
+"""Makes data loaders and schedulers count the data-parallel ranks, where Accelerate counts all ranks."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from nemo_optim.parallel.model import group_rank, group_size
 
 class DataParallelBatches(Accelerator):
     _counting: ProcessGroups | None = None
-    """While a loader is prepared, the processes are these data-parallel ranks."""
+    """Set while a loader is prepared, so that `num_processes` and `process_index` are data-parallel."""
 
     @property
     def _wrappers(self) -> list[Any]:

@@ -79,7 +79,7 @@ def follow_earlier_models(accelerator: Accelerator, models: list[Module], wrappe
     for model in models:
         if not trains(wrapper, model.parameters()):
             continue
-        # Accelerate keeps the model as it was given, and marks whatever it returned.
+        # Accelerate lists the model it was given, but sets this attribute on the one it returned.
         wrapped = not {"_is_accelerate_prepared", _NO_DDP} & vars(model).keys()
         if (users_ddp := _find_ddp(model)) is not None:
             _follow(wrapper, users_ddp.module, users_ddp)
@@ -101,7 +101,7 @@ def check_others_are_reduced(prepared: list[Module], optimizers: list[Any], *wit
 
 
 def _follow(wrapper: Any, model: Module, ddp: DistributedDataParallel | None) -> None:
-    """Leave a model's gradients to DDP. None is Accelerate's, which spans all ranks."""
+    """Record that DDP averages a model's gradients. A `ddp` of None means Accelerate's, over all ranks."""
     groups = wrapper.groups
     fits = (
         not groups.splits_model

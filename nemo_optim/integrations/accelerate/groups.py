@@ -1,4 +1,4 @@
-"""Works out which ranks share a model and which repeat it."""
+"""Finds an optimizer's data-parallel and model-parallel process groups."""
 
 from dataclasses import dataclass, field
 
@@ -63,7 +63,7 @@ def find_groups(optimizer: ClippingOptimizer, data: ProcessGroup | None, process
         )
         if world > 1 and model is None and any(split):
             raise ValueError(
-                "Parameters are marked as tensor- or sequence-parallel, but their ranks are unknown, and "
+                "Parameters are tensor- or sequence-parallel, but their process group is unknown, and "
                 "different shards would be averaged. Initialize megatron-core's groups, or give the "
                 "optimizer its model_parallel_group (torch's take it through MixedPrecisionOptimizer)"
             )

@@ -1,4 +1,4 @@
-"""The wrapper that completes, clips and applies the gradients when an accumulation window closes."""
+"""The optimizer wrapper that reduces, clips and applies the gradients when accumulation ends."""
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -25,7 +25,7 @@ from nemo_optim.scaling import amp, grad_scaler
 
 _SOURCE = "The clip requested through Accelerate (max_grad_norm in Transformers)"
 _REPLACED = (
-    "It has others that the optimizer lacks, so the model's parameters may have been replaced since the "
+    "It was given parameters that the optimizer lacks, so the model's may have been replaced since the "
     "optimizer was built, as PEFT does when it loads adapters. Load those first, then build the optimizer"
 )
 _OWN_THE_STEP = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
@@ -45,7 +45,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
             else megatron-core's, say how the model is split.
         accelerator: The one that runs the loop.
         scaler: Replaces the accelerator's loss scaler. On a CPU it has none of its own.
-        data_parallel_group: By default the optimizer's, megatron-core's, or all ranks if the model is whole.
+        data_parallel_group: By default the optimizer's, else megatron-core's, else all ranks.
         bucket_cap_mb: The size of one all-reduce of gradients.
     """
 
@@ -68,7 +68,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
         self.placeholder: dict[str, Any] | None = None
         """What Accelerate writes and reads in place of the state dict, while it saves or loads."""
         extension.install(accelerator, self, scaler)
-        # Its placement of the state is a save and a load, which sharded state has no use for.
+        # Accelerate's device placement saves and reloads the state, which sharded state does not need.
         super().__init__(ours, device_placement=False, scaler=scaler or accelerator.scaler)
 
     @property
@@ -107,7 +107,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
     def prepare_clip_grad_norm(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> None:
-        """Have the next real step clip, once. Of several limits, the tightest holds."""
+        """Have the next real step clip, once. If several limits are requested, the smallest applies."""
         check_norm_type(norm_type)
         given = {parameters} if isinstance(parameters, Tensor) else set(parameters)
         own = [param for param in params_of(self) if param.requires_grad]
@@ -120,7 +120,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
         self.optimizer.grads.request_clip(max_norm, _SOURCE)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Step if the window closes here, which is collective. Returns the closure's result."""
+        """Step if this is the window's last micro-batch. Collective. Returns the closure's result."""
         if not self.gradient_state.sync_gradients:
             return None
         loss = run_closure(closure)
@@ -139,7 +139,7 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
             self.optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the optimizer's state dict. That of a `DistributedFusedAdam` is collective."""
+        """Return the optimizer's state dict. For a `DistributedFusedAdam` this is collective."""
         return self.optimizer.state_dict() if self.placeholder is None else self.placeholder
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

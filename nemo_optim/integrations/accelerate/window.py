@@ -1,4 +1,4 @@
-"""Completes the gradients of an accumulation window across ranks: for the step, or earlier for the loop."""
+"""Reduces an accumulation window's gradients across ranks: at the step, or earlier if the loop reads them."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -23,17 +23,16 @@ class Window:
         self._reduced: list[tuple[Tensor | None, int]] | None = None
         """The gradients and their versions, if they were reduced ahead of the step."""
         self.norm_shown: Tensor | None = None
-        """The norm that the loop has been given, until the window is stepped or dropped."""
+        """The norm that `clip_grad_norm_` returned. Kept until the window is stepped or dropped."""
 
     def complete(self) -> None:
-        """Sum the sequence-parallel gradients, then average all that no one else averages."""
+        """Sum the sequence-parallel gradients, then average those that DDP or the optimizer does not."""
         groups, grads, params = self._groups, self._optimizer.grads, params_of(self._optimizer)
         if grads.parallelism.group() is not groups.model:
             raise RuntimeError("megatron-core's groups have changed. Set them up before AcceleratedOptimizer")
-        pending = [] if grads.sharded or group_size(groups.data) == 1 else params
-        if (
-            pending := [param for param in pending if param not in groups.under_ddp]
-        ) and self._still_reduced():
+        candidates = [] if grads.sharded or group_size(groups.data) == 1 else params
+        pending = [param for param in candidates if param not in groups.under_ddp]
+        if pending and self._still_reduced():
             pending = []
         self._reduced = None
         if group_size(groups.tensor) > 1:
@@ -57,17 +56,16 @@ class Window:
                 self._optimizer.grads.clamp(bound, clamped)
 
     def drop(self, scaler: GradScaler | None) -> None:
-        """Forget the window. If the loop saw an overflow and left out the step, the scale still backs off."""
-        if (
-            norm := self.norm(scaler) if amp.is_unscaled(self._optimizer, scaler) else self.norm_shown
-        ) is not None:
+        """Discard the window. If it overflowed and the loop left out the step, the scale still backs off."""
+        norm = self.norm(scaler) if amp.is_unscaled(self._optimizer, scaler) else self.norm_shown
+        if norm is not None:
             amp.report_found_inf(self._optimizer, scaler, ~norm.isfinite())
             amp.mark_stepped(self._optimizer, scaler)
         self.norm_shown = self._reduced = None
 
     @contextmanager
     def _completed_early(self) -> Iterator[None]:
-        """Complete the gradients for this block. More backward passes may follow before the step."""
+        """Reduce the gradients for this block, in a way that allows more backward passes before the step."""
         self.complete()
         try:
             yield
@@ -82,7 +80,7 @@ class Window:
         return [(g, 0 if g is None else version_of(g)) for g in gradients_of(params_of(self._optimizer))]
 
     def _still_reduced(self) -> bool:
-        """Ask all ranks, as one alone may have changed a gradient since the early reduction."""
+        """Whether no rank has changed a gradient since the early reduction. Collective."""
         if self._reduced is None:
             return False
         now, before = ([(id(g), number) for g, number in seen] for seen in (self._versions(), self._reduced))

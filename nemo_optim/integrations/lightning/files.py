@@ -11,7 +11,7 @@ from nemo_optim.checkpoint.dcp import check_files
 from nemo_optim.optimizers.sharded.chunks import SHARDED, read_full
 
 MAIN = "lightning.pt"
-"""Lightning's own checkpoint, in which each sharded optimizer has only an outline."""
+"""Lightning's own checkpoint, in which each sharded optimizer has only a placeholder."""
 
 
 def local_path(filepath: str | Path) -> Path | None:

@@ -30,14 +30,14 @@ _NEVER = sys.maxsize
 _STILL_SCALED = (
     "In on_before_optimizer_step and configure_gradient_clipping, fp16 gradients are still multiplied by "
     "trainer.scaler.get_scale(), as unscaling would lose their small values. self.clip_gradients and the "
-    "optimizer's last_step.grad_norm allow for that."
+    "optimizer's last_step.grad_norm account for that."
 )
 
 
 class FusedPrecision(Precision):
     """Unscales once, clips once and skips a step that overflowed, with our optimizers and with torch's.
 
-    After each step the optimizer's `last_step` has the true `grad_norm`, and whether it was `skipped`.
+    After each step the optimizer's `last_step` has the unscaled `grad_norm`, and whether it was `skipped`.
 
     Args:
         precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true" or "32-true".
@@ -106,10 +106,8 @@ class FusedPrecision(Precision):
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
         """Have the optimizer's next step clip, when its gradients are complete."""
-        grads, by_value = (
-            self._stepper(optimizer).grads,
-            gradient_clip_algorithm == GradClipAlgorithmType.VALUE,
-        )
+        grads = self._stepper(optimizer).grads
+        by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
         if clip_val > 0:
             (grads.request_clamp if by_value else grads.request_clip)(clip_val, CLIP_SOURCE)
 
@@ -140,7 +138,7 @@ class FusedPrecision(Precision):
         self._release_schedulers()
         result = stepper.step(evaluate, **kwargs)
         self._had_backward = False
-        torch.clear_autocast_cache()  # in manual optimization, it would go on serving the old weights
+        torch.clear_autocast_cache()  # in manual optimization, it would keep casts of the old weights
         skipped = stepper.grads.last_step.skipped
         if any_gradients and self.scaler is not None:
             amp.report_found_inf(stepper.optimizer, self.scaler, skipped)
@@ -189,7 +187,7 @@ class FusedPrecision(Precision):
         return [(index, s.with_masters) for index, s in enumerate(self._all_steppers()) if s.with_masters]
 
     def _hold_schedulers(self, trainer: Trainer, skipped: Tensor) -> None:
-        """Keep the schedulers still after a skip, by a frequency so low that Lightning passes them over."""
+        """Pause the schedulers after a skip, by setting a `frequency` that Lightning never reaches."""
         due = [c for c in trainer.lr_scheduler_configs if c.interval == "step" and c.frequency == 1]
         if due and skipped:
             self._waiting = due

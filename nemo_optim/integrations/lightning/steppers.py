@@ -33,14 +33,14 @@ def _inside(optimizer: Optimizer) -> Optimizer | None:
 
 
 class _Skip(Exception):
-    """Leaves an optimizer's step from inside its closure."""
+    """Raised inside a closure to abort the optimizer's step."""
 
 
 class Stepper:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self._ours = optimizer, find_ours(optimizer)
         self.with_masters: MixedPrecisionOptimizer | None = None
-        """Wraps another library's optimizer on 16-bit weights. The model and its callbacks never see it."""
+        """Wraps another library's optimizer if its weights are 16-bit. Callbacks never see it."""
         if self._ours is not None and set(params_of(self._ours)) != set(params_of(optimizer)):
             raise ValueError(
                 f"{type(optimizer).__name__} steps more than the {type(self._ours).__name__} inside it. "

@@ -59,7 +59,7 @@ class Zero2Strategy(DDPStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        """Lightning's own would clip, and check for overflow, a `.grad` that is not there."""
+        """Replace Lightning's plugins with ours. Theirs read `.grad`, which a sharded optimizer empties."""
         if plugin is not None and type(plugin) in (Precision, HalfPrecision, MixedPrecision):
             plugin = FusedPrecision(plugin.precision, getattr(plugin, "scaler", None))
         if plugin is not None and not isinstance(plugin, FusedPrecision):
@@ -104,7 +104,7 @@ class Zero2Strategy(DDPStrategy):
         return result
 
     def on_validation_start(self) -> None:
-        self._buffers_differ = True  # it may come in the middle of a window
+        self._buffers_differ = True  # validation may start in the middle of gradient accumulation
         self._share_buffers()
 
     def on_train_end(self) -> None:
@@ -122,7 +122,7 @@ class Zero2Strategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        # The first rank's is the one that is saved, and a hook may have edited only that.
+        # Only the first rank's checkpoint dict is saved, and a hook may have edited only that one.
         numbers = self.broadcast(
             [
                 s[sharded.SHARDED]["optimizer"]
@@ -158,7 +158,7 @@ class Zero2Strategy(DDPStrategy):
             if sharded.SHARDED in state:
                 if self._chunks is None:
                     raise ValueError(
-                        "The checkpoint has only the outline of a sharded optimizer. Save with "
+                        "The checkpoint has only a placeholder for a sharded optimizer. Save with "
                         "trainer.save_checkpoint, which also writes the state"
                     )
                 check_files(self._chunks)

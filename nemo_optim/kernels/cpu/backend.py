@@ -1,4 +1,4 @@
-"""Feeds the CPU kernels and spreads them over torch's number of threads."""
+"""Launches the CPU kernels on `torch.get_num_threads()` threads."""
 
 import platform
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Upda
 from nemo_optim.kernels.table import SIZE, MeasureTable, Operands, UpdateTable
 
 CHUNK = 1 << 16
-"""Fixed, and summed in a fixed order, so that the norm does not depend on the number of threads."""
+"""Elements per chunk. It is fixed, so that the norm does not depend on the number of threads."""
 _ELEMENTS_PER_THREAD = 1 << 17
-"""Less work than this does not repay waking a thread."""
+"""The least work that is worth waking another thread for."""
 
 
 class NumbaBackend:
@@ -37,7 +37,7 @@ class NumbaBackend:
             self._sums = self._sums.new_empty(table.chunks)
         sums = self._sums.numpy()
         _launch(kernels.measure, table, operands, _view(inv_scale), sums)
-        with np.errstate(all="ignore"):  # NumPy adds, because torch's order depends on its threads
+        with np.errstate(all="ignore"):  # NumPy's sum, as torch's depends on its thread count
             return torch.from_numpy(np.asarray(sums.sum()))
 
     def prepare(self, batch: Batch) -> Update:
@@ -46,17 +46,10 @@ class NumbaBackend:
         return partial(self._update, operands)
 
     def _update(self, operands: Operands, hyperparams: Tensor, decision: StepDecision) -> None:
-        table = self._updated
+        table, found_inf = self._updated, _view(decision.found_inf)
         coefficients = np.empty((len(table.rows), COEFFICIENTS), dtype=np.float32)
-        kernels.decide(table.rows, hyperparams.numpy(), _view(decision.found_inf), coefficients)
-        _launch(
-            kernels.update,
-            table,
-            operands,
-            coefficients,
-            _view(decision.grad_scale),
-            _view(decision.found_inf),
-        )
+        kernels.decide(table.rows, hyperparams.numpy(), found_inf, coefficients)
+        _launch(kernels.update, table, operands, coefficients, _view(decision.grad_scale), found_inf)
         operands.write_back()
 
 
@@ -88,7 +81,7 @@ def _check_fp16(table: MeasureTable | UpdateTable, tensors: list[Tensor]) -> Non
 
 @cache
 def _converts_fp16() -> bool:
-    """Without the instructions, LLVM calls helper functions that are not there and the process dies."""
+    """Whether the CPU converts fp16 in hardware. If not, LLVM calls missing functions and crashes."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return True
     return "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")

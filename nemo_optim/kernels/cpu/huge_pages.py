@@ -1,4 +1,4 @@
-"""Asks Linux for huge pages, which spare a pass over large CPU tensors most of its address translations."""
+"""Asks Linux for huge pages, which avoid most TLB misses in a pass over a large CPU tensor."""
 
 import ctypes
 import mmap
@@ -11,7 +11,7 @@ _MIN_BYTES = 1 << 21
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:
-    """Takes a tensor that has not been written yet. This is only a hint, and changes no result."""
+    """Request huge pages for a tensor that has not been written yet. This changes only the speed."""
     if fresh.is_cpu and fresh.nbytes >= _MIN_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         length = (fresh.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

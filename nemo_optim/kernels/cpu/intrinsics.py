@@ -1,6 +1,7 @@
-"""How the CPU kernels reach memory: raw addresses, 16-bit floats, prefetches and an atomic.
+"""Memory access for the CPU kernels: raw addresses, 16-bit floats, prefetches and an atomic counter.
 
-A tensor's dtype is told by the type of a dummy scalar, its tag, so a kernel compiles once for each mix.
+A kernel gets each tensor's dtype as a "tag": a dummy scalar whose type stands for that dtype. Numba then
+compiles one variant for each mix of dtypes.
 """
 
 from typing import Any
@@ -28,7 +29,7 @@ _CACHE_LINE = 64
 
 
 class _Span(types.Type):
-    """Neighbouring elements of a tensor. The value is the first one's index, and the type has their count."""
+    """Consecutive elements of a tensor. The value is the first one's index, and the type has their count."""
 
     def __init__(self, count: int) -> None:
         super().__init__(f"Span({count})")
@@ -62,7 +63,7 @@ def zeros(_: Any, elements: Any) -> Any:
 
 @intrinsic
 def indices(_: Any, elements: Any) -> Any:
-    """The low 32 bits of each element's index."""
+    """Return the low 32 bits of each element's index."""
     vector = Vector(BITS, elements.count)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -74,13 +75,13 @@ def indices(_: Any, elements: Any) -> Any:
 
 @intrinsic
 def kind(_: Any, tag: Any) -> Any:
-    """A tag as a constant, so that branches on it vanish."""
+    """Turn a tag into a compile-time constant, so that branches on it are optimized away."""
     return int32(tag), lambda *_: _I32([_FP32, _FP16, _BF16, _INT16].index(tag))
 
 
 @intrinsic
 def load(_: Any, tag: Any, address: Any, elements: Any) -> Any:
-    """Elements as fp32. Remainders come sign-extended, as the bits of the result."""
+    """Load elements as fp32. An int16 remainder is sign-extended, and returned as the result's raw bits."""
     floats, bits = Vector(FLOAT, elements.count), Vector(BITS, elements.count).llvm_type
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -116,7 +117,7 @@ def store(_: Any, tag: Any, address: Any, elements: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, tag: Any, address: Any, elements: Any) -> Any:
-    """Ask for some elements' cache lines. An address past the end of a tensor is harmless here."""
+    """Prefetch some elements' cache lines. An address past the end of a tensor is harmless here."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         byte = ir.IntType(8)
@@ -131,7 +132,7 @@ def prefetch(_: Any, tag: Any, address: Any, elements: Any) -> Any:
 
 @intrinsic
 def fetch_add(_: Any, counter: Any) -> Any:
-    """Atomically take the next number from a one-element array."""
+    """Atomically increment a one-element array, and return its old value."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(counter)(context, builder, args[0]).data

@@ -33,9 +33,9 @@ from nemo_optim.kernels.cpu.vectors import bits_of, fabs, from_bits, reduce_sum,
 
 _MAX, _TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
 _WIDTH = 32
-"""Elements taken at a time. Those left over at the end of a tensor are taken one by one."""
+"""Elements per vector. Those left over at the end of a tensor are processed one by one."""
 _MEASURE_BLOCK = 512
-"""Squares are summed in fp32 within a lane of a block, and in fp64 beyond."""
+"""Squares are summed in an fp32 vector within a block of this many elements, and in fp64 across blocks."""
 _MEASURE_AHEAD, _UPDATE_AHEAD = 2048, 512
 """How many elements ahead each pass prefetches."""
 
@@ -56,7 +56,7 @@ def _kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 @_inline
 def _locate(rows: Any, chunk: int, length: int) -> tuple[int, int, int]:
-    """The row of a chunk, and the range of its elements."""
+    """Find a chunk's row in the table, and the range of its elements."""
     low, high = 0, len(rows)
     while high - low > 1:
         middle = (low + high) // 2
@@ -67,7 +67,7 @@ def _locate(rows: Any, chunk: int, length: int) -> tuple[int, int, int]:
 
 @_kernel
 def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums: Any, grad_tag: Any) -> None:
-    """Write the sum of squares of each chunk that this thread can claim."""
+    """Write the sum of squares of each chunk that this thread takes from the shared counter."""
     unscale = inv_scale[0]
     while True:
         chunk = fetch_add(counter)
@@ -90,7 +90,7 @@ def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums
 
 @_kernel
 def decide(rows: Any, hyperparams: Any, found_inf: Any, coefficients: Any) -> None:
-    """Advance each tensor's count, and work out its coefficients in fp64."""
+    """Increment each tensor's step count, and compute its coefficients in fp64."""
     if found_inf[0]:
         return
     for row in range(len(rows)):
@@ -122,7 +122,7 @@ def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, ele
 
 @_inline
 def _bits_for_rounding(value: Any) -> Any:
-    """The bits of a number, to be rounded by adding to them and dropping their low half."""
+    """Return a number's bits, to be rounded by adding an offset and dropping the low 16. A NaN stays NaN."""
     return where(value == value, bits_of(value), QUIET_NAN)
 
 
@@ -187,7 +187,7 @@ def update(
     grad_tag: Any,
     moment_tag: Any,
 ) -> None:
-    """Step each chunk that this thread can claim."""
+    """Step each chunk that this thread takes from the shared counter."""
     if found_inf[0]:
         return
     tags = weight_tag, master_tag, grad_tag, moment_tag

@@ -1,7 +1,7 @@
 """Runs one compiled function on several threads.
 
-Numba's own `prange` is not used: its layers either abort when two Python threads enter at once or do not
-survive a fork, and its thread count is capped when Numba is imported.
+Numba's own `prange` is not used: its threading layers either abort when two Python threads enter at once
+or do not survive a fork, and its thread count is capped when Numba is imported.
 """
 
 import os

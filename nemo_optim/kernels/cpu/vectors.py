@@ -1,8 +1,8 @@
-"""Vectors for Numba, with the usual operators. A scalar operand is repeated in every lane.
+"""SIMD vectors for Numba, with the usual operators. A scalar operand is broadcast to every element.
 
-Left to vectorise a loop, LLVM takes one register at a time and tests the pointers for overlap. The update's
-long chain of dependent operations then leaves an AVX2 core idle for much of the time. A vector several
-registers wide runs that many chains side by side.
+LLVM's own vectorizer takes one register at a time and tests the pointers for overlap. The update's long chain
+of dependent operations then leaves an AVX2 core idle for much of the time. A vector several registers wide
+runs that many chains side by side.
 """
 
 import operator
@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 FLOAT, BITS, MASK = "float", "bits", "mask"
-"""fp32; 32 bits without a sign; the result of a comparison."""
+"""The element types: fp32, uint32, and the result of a comparison."""
 _ELEMENTS = {FLOAT: ir.FloatType(), BITS: ir.IntType(32), MASK: ir.IntType(1)}
 _SCALARS = {FLOAT: types.float32, BITS: types.uint32}
 _INSTRUCTIONS = {
@@ -144,7 +144,7 @@ def through_fp16(_: Any, value: Any) -> Any:
 
 @intrinsic
 def reduce_sum(_: Any, value: Any) -> Any:
-    """The sum of a power of two of lanes, in fp64 and in a fixed order."""
+    """Sum a vector's elements in fp64, in a fixed order. Their count must be a power of two."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         index, total = ir.IntType(32), builder.fpext(args[0], ir.VectorType(ir.DoubleType(), value.count))

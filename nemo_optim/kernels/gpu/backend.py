@@ -1,4 +1,4 @@
-"""Launches the GPU kernels: one measure, one decide and one update for each mix of dtypes."""
+"""Launches the GPU kernels: `measure` and `update` once for each mix of dtypes, and `decide` once."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -48,7 +48,7 @@ class TritonBackend:
             for run in table.runs:
                 args = (rows, len(table.rows), run.first, inv_scale, sums, KINDS[run.dtypes[0]])
                 launch(kernels.measure, run.end - run.first, *args, **MEASURE)
-            del operands  # the stream orders any reuse of their memory after the launches
+            del operands  # safe: the stream runs these launches before any reuse of the memory
             return sums.sum(dtype=torch.float64)
 
     def prepare(self, batch: Batch) -> Update:
@@ -77,7 +77,7 @@ class TritonBackend:
             operands.write_back()
 
     def _on_device(self) -> Any:
-        """Triton launches on the current device's current stream, wherever the tensors are."""
+        """Make our device current, since Triton launches on the current device wherever the tensors are."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
 

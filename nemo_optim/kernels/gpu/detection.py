@@ -1,4 +1,4 @@
-"""Whether this machine has GPUs, and why torch cannot use them."""
+"""Finds this machine's GPUs, or the reason that torch cannot use them."""
 
 import os
 from pathlib import Path
@@ -27,7 +27,7 @@ def machine_has_gpus() -> bool:
 
 
 def why_no_gpu() -> str:
-    """Give the reason that `count_gpus` finds none, as a clause."""
+    """Explain why `count_gpus` finds none, as a clause to put in a message."""
     for name in _VISIBILITY:
         if os.environ.get(name) in ("", "-1", "NoDevFiles"):  # SLURM's value for a job with no GPU
             return f"{name}='{os.environ[name]}' hides every GPU"

@@ -44,7 +44,7 @@ def _locate(rows: tl.tensor, count: tl.tensor, chunk: tl.tensor, COLUMNS: tl.con
 def _pointers(
     address: tl.tensor, start: tl.tensor, KIND: tl.constexpr, BLOCK: tl.constexpr, FULL: tl.constexpr
 ) -> tl.tensor:
-    """FULL promises a whole block on a 16-byte boundary, which is what allows 16-byte accesses."""
+    """Return a block's pointers. FULL promises a full, aligned block, which allows 16-byte accesses."""
     if KIND == FP32:
         first = (address + start * 4).to(tl.pointer_type(tl.float32))
     elif KIND == FP16:
@@ -60,7 +60,7 @@ def _pointers(
 def _load(
     address: tl.tensor, start: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, FULL: tl.constexpr
 ) -> tl.tensor:
-    """A block as fp32, or a remainder as int32."""
+    """Load a block as fp32, or a block of remainders as int32."""
     pointers = _pointers(address, start, KIND, mask.shape[0], FULL)
     value = tl.load(pointers) if FULL else tl.load(pointers, mask=mask, other=0)
     if KIND == BF16:
@@ -162,7 +162,7 @@ def decide(
     coefficients: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Advance the counts of a block of tensors, and work out their coefficients in fp64."""
+    """Increment the step counts of a block of tensors, and compute their coefficients in fp64."""
     if tl.load(found_inf):
         return
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -275,7 +275,7 @@ def update(
             addresses, start, tl.arange(0, BLOCK) < BLOCK, numbers, WEIGHT, MASTER, GRAD, MOMENT, True
         )
         start += BLOCK
-    while start < stop:  # in smaller blocks, or this rare path would set the number of registers
+    while start < stop:  # smaller blocks, so that this rare path needs no extra registers
         mask = tl.arange(0, BLOCK // 2) < (stop - start).to(tl.int32)
         _update_block(addresses, start, mask, numbers, WEIGHT, MASTER, GRAD, MOMENT, False)
         start += BLOCK // 2

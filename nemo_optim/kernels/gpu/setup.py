@@ -1,4 +1,4 @@
-"""What Triton needs before its first launch: a cache that no other node writes to, and a C compiler."""
+"""Prepares Triton for its first launch: it needs a C compiler, and a cache that no other node writes to."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ def use_local_cache() -> None:
 
 
 def _local_folder() -> Path:
-    """Triton loads libraries from this folder, so only its owner may write there, and it cannot be noexec."""
+    """Choose a cache folder that is private and not `noexec`, since Triton loads libraries from it."""
     host = socket.gethostname()  # TMPDIR may be shared between nodes too.
     folder = Path(tempfile.gettempdir(), f"triton-{os.getuid()}-{host}")
     if not os.path.lexists(folder):

@@ -7,15 +7,15 @@ from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.kernels.table import MeasureTable, UpdateTable
 
 _SPARES = 16
-"""Captured uploads that may follow one eager step. A step makes up to two of one table."""
+"""Pinned buffers that an eager step sets aside for captures. A captured step uses up to two per table."""
 
 
 class Upload:
-    """A table's rows on the device, and a scratch buffer to go with them.
+    """Holds a table's rows on the device, with a scratch buffer for the kernels.
 
-    A graph keeps raw addresses, so whatever one has seen is never freed or overwritten here. Addresses that
-    are new in a capture, as those of its gradients are, become a copy that the graph repeats at each replay.
-    The source of that copy must be pinned, and pinning may break a capture, so spares are pinned beforehand.
+    A CUDA graph keeps raw addresses, so a buffer that a graph has used is never freed or overwritten. If the
+    table changes during a capture, as it does for new gradients, the graph records the upload and repeats it
+    at each replay. That needs pinned memory. Pinning may break a capture, so spare buffers are pinned before.
     """
 
     def __init__(self, table: MeasureTable | UpdateTable) -> None:
@@ -26,11 +26,11 @@ class Upload:
         self._captured: list[Tensor] = []
 
     def current(self, scratch_size: int) -> tuple[Tensor, Tensor]:
-        """The rows, and `scratch_size` fp32 elements."""
+        """Return the table's rows on the device, and a buffer of `scratch_size` fp32 elements."""
         table, device = self._table, self._table.device
         stale = self._version != table.version
         if is_capturing(device):
-            # What is uploaded here arrives only with a replay, so eager steps must not take it as done.
+            # A captured upload runs only at a replay, so it must not count as done for eager steps.
             rows, scratch = self._upload_in_graph(scratch_size) if stale else (self._rows, self._scratch)
             self._captured += [rows, scratch]
             return rows, scratch

@@ -72,15 +72,15 @@ class ApexInterface(Optimizer):
         raise NotImplementedError
 
     def init_params_bucket(self, params: Params, **dtypes: DType) -> None:
-        """Do what `init_params` does. These parameters share their buckets with no others."""
+        """Call `init_params`. These parameters get buckets of their own."""
         self.init_params(params, **dtypes)
 
     def init_param_buffer(self) -> None:
-        """Do what `init_params` does. Weights stay in their own tensors, so they need no buffer."""
+        """Call `init_params`. Weights stay in their own tensors, so they need no buffer."""
         self.init_params()
 
     def grad_buffer_view(self, param: Tensor) -> Tensor:
-        """Return the parameter's `main_grad`, making one first if need be. Its gradients add up in there."""
+        """Return the parameter's `main_grad`, in which its gradients accumulate. It is created if missing."""
         if getattr(param, "main_grad", None) is None:
             attach_main_grad(self._own(param)[0], self.grad_sync_dtype)
         return param.main_grad  # type: ignore[attr-defined]
@@ -114,7 +114,7 @@ class ApexInterface(Optimizer):
     def unscale_grads(
         self, inv_scale: Tensor | float | None = None, *, grad_scaler: GradScaler | None = None
     ) -> dict[torch.device, Tensor]:
-        """Take the gradients as multiplied by `inv_scale`, or as unscaled. Returns torch's overflow flags."""
+        """Unscale the gradients by `inv_scale` or by the scaler's scale. Returns torch's `found_inf` dict."""
         if (inv_scale is None) == (grad_scaler is None):
             raise ValueError("unscale_grads takes either inv_scale or grad_scaler")
         if grad_scaler is not None:
@@ -124,11 +124,11 @@ class ApexInterface(Optimizer):
     def sharded_state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
             "sharded_state_dict, for megatron-core's checkpoints, is not supported. state_dict() gives the "
-            "whole state, which loads at any data-parallel size"
+            "full state, which loads at any data-parallel size"
         )
 
     def _check_dtypes(self, dtypes: dict[str, DType]) -> None:
-        """Warn of a dtype that differs from the optimizer's, which serves all its parameters."""
+        """Warn if a dtype differs from the optimizer's, since dtypes cannot be set per parameter."""
         for name, value in dtypes.items():
             if name not in ("dtype", "grad_sync_dtype", "param_sync_dtype"):
                 raise TypeError(f"init_params takes no {name}")

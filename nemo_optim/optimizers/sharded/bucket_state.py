@@ -15,11 +15,11 @@ from nemo_optim.parallel.buckets import Bucket
 from nemo_optim.parallel.gatherer import FlatWeights
 
 INITIAL_VALUES = {"master": math.nan}
-"""What state starts as, where that is not zero. A master that is NaN gives way to its weight."""
+"""The initial values that are not zero. A master that is NaN is read from its weight instead."""
 
 
 class BucketState:
-    """Holds flat tensors in the layout of the bucket's slice. Their addresses never change."""
+    """Holds this rank's slice of a bucket's state, as flat tensors whose addresses never change."""
 
     def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
@@ -54,9 +54,10 @@ class BucketState:
         ]
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:
-        """Blank the state, and return the tensors to load into.
+        """Reset the state, and return the tensors to load into.
 
-        A master in the other form stays so until `adopt_masters`, as the weights may be loaded later.
+        If `master_form` is not ours, the master is loaded in that form and `adopt_masters` converts it. The
+        conversion needs the weights, which may be loaded later.
         """
         self.steps.zero_()
         for name, flat in self._state.items():

@@ -1,6 +1,6 @@
-"""Turns a `DistributedFusedAdam`'s state into chunks, and an outline that stands in for it in a checkpoint.
+"""Turns a `DistributedFusedAdam`'s state into DCP chunks, and a placeholder for the main checkpoint file.
 
-A chunk's key is `<optimizer>/<parameter>/<role>`, with both numbered as in the host trainer's state
+A chunk's key is `<optimizer>/<parameter>/<role>`, with both numbered as in the trainer's state
 dicts. All but `step` are flat, in row-major order.
 """
 
@@ -22,7 +22,7 @@ from nemo_optim.parallel.model import group_rank
 
 Placeholder = dict[str, Any]
 SHARDED = "sharded"
-"""The key that marks an outline. It has no `state`, so no optimizer takes it for a state dict."""
+"""The key that identifies a placeholder. It has no `state`, so no optimizer takes it for a state dict."""
 
 
 def placeholder(optimizer: AdamBase, number: int) -> Placeholder:
@@ -31,7 +31,7 @@ def placeholder(optimizer: AdamBase, number: int) -> Placeholder:
 
 
 def own_chunks(optimizer: AdamBase, number: int) -> list[Chunk]:
-    """Return what this rank saves, on the CPU. Of ranks that hold the same slices, the first saves them."""
+    """Return the chunks that this rank saves, on the CPU. Only the first replica of a slice saves it."""
     shards = [] if group_rank(optimizer.state_replicas) else optimizer.state_shards()
     return [
         chunk._replace(data=chunk.data.cpu())

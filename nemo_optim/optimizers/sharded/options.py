@@ -1,4 +1,4 @@
-"""Reading the distributed Adam's options, which configs spell in several ways."""
+"""Parses and checks the distributed Adam's options, which configs spell in several ways."""
 
 import warnings
 from numbers import Integral, Real
@@ -12,7 +12,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def read_dtype(option: str, value: DType, integers: bool = False) -> torch.dtype:
-    """None is fp32."""
+    """Parse a dtype or its name. None means fp32."""
     dtype: object = torch.float32 if value is None else value
     if isinstance(value, str):
         name = value.strip().lower().removeprefix("torch.")
@@ -58,6 +58,6 @@ def check_state_device(device: torch.device | str | None, actual: torch.device) 
     wanted = actual if device is None else torch.device(device)
     if wanted.type != actual.type or (actual.index is not None and wanted.index not in (None, actual.index)):
         raise ValueError(
-            f"device={str(device)!r}, but the parameters are on {actual}, and the state lies with them. "
+            f"device={str(device)!r}, but the parameters are on {actual}, where the state is kept too. "
             "Leave device out. To keep the state on the host, use offload_fraction"
         )

@@ -40,7 +40,7 @@ class ShardedState:
         return bool(self._reducer.contributed)
 
     def allocate(self) -> None:
-        """Give every bucket its state. Each goes to the host if that brings the share closer to the goal."""
+        """Allocate each new bucket's state: on the host if that comes closer to `offload_fraction`."""
         total = sum(bucket.width for bucket in self.buckets)
         on_host = sum(b.width for b, state in self.buckets.items() if isinstance(state, HostBucketState))
         for bucket in self.layout.buckets[len(self.buckets) :]:
@@ -80,10 +80,10 @@ class ShardedState:
                     tensor.fill_(INITIAL_VALUES.get(name, 0))  # type: ignore[union-attr]
 
     def reset_for_load(self, master_forms: Mapping[Tensor, str | None]) -> None:
-        """Blank all state, with room for the saved masters of these parameters in their saved form."""
+        """Reset all state, and allocate these parameters' masters in the form in which they were saved."""
         self.allocate()
         forms = {}
-        for form in ("remainder", "master"):  # if both occur, the one that can hold either
+        for form in ("remainder", "master"):  # if both occur, "master" wins, as it can hold either
             forms.update({param.dtype: form for param, saved in master_forms.items() if saved == form})
         for bucket, state in self.buckets.items():
             state.reset(forms.get(bucket.dtype))
@@ -91,9 +91,9 @@ class ShardedState:
         self.extras, self.other = {}, {}
 
     def flat_weights(self) -> FlatWeights:
-        """Return the weights, with every loaded master brought into line with them."""
+        """Return the flattened weights, after converting any loaded masters to our form."""
         weights = FlatWeights([param for params in self.layout.history for param in params])
-        for param in self.layout.retired:  # They are no longer ours to overwrite in a gather.
+        for param in self.layout.retired:  # They have left the optimizer, so a gather must not write them.
             weights[param] = weights[param].clone()
         for state in self.buckets.values():
             state.adopt_masters(weights)
@@ -107,7 +107,7 @@ class ShardedState:
         self.started.update(param for param in self.layout.params if param in self.layout)
         batch, transfers = Batch.empty(), []
         if any(isinstance(state, HostBucketState) for state in self.buckets.values()):
-            # Read now, because a read would later wait for all the copies.
+            # Copy these first: a later read would have to wait for all the offload transfers.
             on_host = hyperparams.cpu(), decision.to(torch.device("cpu"))
             if on_host[1].found_inf:
                 return

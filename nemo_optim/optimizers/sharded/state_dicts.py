@@ -1,6 +1,6 @@
-"""Sharded state to and from state dicts.
+"""Converts sharded state to and from state dicts.
 
-The whole state is format 1, as `optimizers/state_dicts.py` describes it. One rank's shard has the same keys,
+The full state is format 1, as `optimizers/state_dicts.py` describes it. One rank's shard has the same keys,
 but each tensor is flat and holds only that rank's fragments, end to end. A top-level `shard` says which.
 """
 
@@ -23,17 +23,15 @@ Entries = dict[Tensor, dict[str, Any]]
 
 
 def save_full(state: ShardedState, keep: bool) -> Entries:
-    """Gather each parameter's entry to the CPU. Collective. One that was never stepped has none."""
+    """Gather each parameter's entry to the CPU. Collective. A parameter that was never stepped has none."""
     entries: Entries = defaultdict(dict)
     for shard in state.buckets.values():
         bucket = shard.bucket
-        step_counts = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(
-            bucket.sharding.size, -1
-        )
+        steps = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(bucket.sharding.size, -1)
         for name, flat in shard.tensors().items():
             full = gather_flat(flat, bucket.sharding, state.layout.device)
             for index, fragment in enumerate(bucket.fragments):
-                step = step_counts[fragment.start // bucket.width, index]  # from the rank where it begins
+                step = steps[fragment.start // bucket.width, index]  # from the rank where it begins
                 if keep and step > 0:
                     entry = entries[fragment.param]
                     if name not in entry:
@@ -46,7 +44,7 @@ def save_full(state: ShardedState, keep: bool) -> Entries:
 
 
 def save_shard(state: ShardedState) -> Entries:
-    """Give every parameter an entry on every rank, even an empty one, so that all load the same kinds."""
+    """Return this rank's shard. All parameters have entries, even empty ones, so the ranks' keys agree."""
     shards_by_key: dict[Tensor, dict[str, list[Tensor]]] = defaultdict(dict)
     step_counts: dict[Tensor, Tensor] = {}
     for shard in state.buckets.values():
@@ -80,7 +78,7 @@ def read_and_place(
     layout: BucketLayout,
     name: Callable[[Tensor], str],
 ) -> SavedAdam:
-    """Check a state dict, and make room for it. The layout does not change unless all of it fits."""
+    """Check a state dict, and assign its parameters to buckets. If it does not fit, nothing changes."""
     sizes, trial = None, layout.copy()
     if "shard" in state_dict:
         check_version(state_dict, shard=True)
@@ -99,8 +97,8 @@ def read_and_place(
 def _place_as_saved(
     layout: BucketLayout, saved: dict[str, Any], name: Callable[[Tensor], str]
 ) -> dict[Tensor, int]:
-    """Repeat a shard's layout, or refuse it. Returns how many elements of each parameter it should hold."""
-    fix = "Only the whole state, from state_dict(), loads into another layout"
+    """Rebuild a saved shard's layout, or refuse it. Returns this rank's element count for each parameter."""
+    fix = "Only the full state, from state_dict(), loads into another layout"
     for key, value in _position(layout).items():
         if saved[key] != value:
             raise ValueError(f"This shard was saved with {key} {saved[key]}, and here that is {value}. {fix}")
@@ -116,7 +114,7 @@ def _place_as_saved(
 
 
 def load(state: ShardedState, saved: SavedAdam, full: bool) -> None:
-    """Replace all state with checked entries, of the whole state or of this rank's shard."""
+    """Replace all state with checked entries, of the full state or of this rank's shard."""
     entries = saved.state
     state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})
     state.extras, state.other = saved.extras, saved.other
@@ -147,7 +145,7 @@ def _check_regular(layout: BucketLayout) -> None:
     if layout.retired or len(layout.params) != len(layout.listed()):
         raise ValueError(
             "A shard cannot describe an optimizer whose parameters have been removed or have no storage yet. "
-            "Use the whole state, from state_dict()"
+            "Use the full state, from state_dict()"
         )
 
 
@@ -161,7 +159,7 @@ def _position(layout: BucketLayout) -> dict[str, int]:
 
 
 def _own_ranges(layout: BucketLayout) -> dict[Tensor, list[list[int]]]:
-    """The offset and size of each of this rank's fragments."""
+    """Return the offset and size of each of this rank's fragments."""
     ranges = defaultdict(list)
     for bucket in layout.buckets:
         for fragment in bucket.own:

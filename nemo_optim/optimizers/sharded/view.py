@@ -11,7 +11,7 @@ from nemo_optim.optimizers.sharded.state import ShardedState
 
 
 class ShardedValue:
-    """Stands in for a tensor of which this rank holds no whole copy. Using it as a tensor is an error."""
+    """A placeholder for a state tensor that is split over ranks or buckets. Using it as a tensor raises."""
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -22,7 +22,7 @@ class ShardedValue:
     def _why(self) -> str:
         return (
             f"This parameter's {self._key} is split over ranks or buckets. Read it from the optimizer's "
-            "state_dict(). To change it, assign a whole tensor on every rank"
+            "state_dict(). To change it, assign a full tensor on every rank"
         )
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -35,7 +35,7 @@ class ShardedValue:
 
 
 class ParamState(MutableMapping[str, Any]):
-    """One parameter's entry. Assigning a whole tensor copies this rank's parts of it into the state."""
+    """One parameter's entry. Assigning a full tensor copies this rank's parts of it into the state."""
 
     def __init__(self, state: ShardedState, param: Tensor) -> None:
         self._state, self._param = state, param
@@ -107,7 +107,7 @@ class StateView(MutableMapping[Any, Any]):
         return len(list(iter(self)))
 
     def __bool__(self) -> bool:
-        """Count gradients too: torch's checkpoint helpers step an optimizer that seems to have neither."""
+        """Whether there is state or a gradient. If not, torch's `get_state_dict` steps to create state."""
         return len(self) > 0 or self._state.has_gradients
 
     def __getitem__(self, key: Any) -> Any:

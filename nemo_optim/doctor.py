@@ -87,10 +87,8 @@ def _attempt(label: str, check: Callable[[], None]) -> bool:
 
 
 def _compare(device: torch.device, backend: str, dtype: torch.dtype, in_graph: bool = False) -> None:
-    actual, expected = (
-        _run(device, backend, dtype, in_graph),
-        _run(torch.device("cpu"), "torch", dtype, False),
-    )
+    actual = _run(device, backend, dtype, in_graph)
+    expected = _run(torch.device("cpu"), "torch", dtype, in_graph=False)
     for name, value in expected.items():
         # The norms are summed in different orders, so the clip factors may differ in the last place.
         error = float((actual[name] - value).abs().max() / value.abs().max())

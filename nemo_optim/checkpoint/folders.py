@@ -1,7 +1,6 @@
 """Writes and removes a checkpoint folder: another trainer's pickled main file, and our DCP chunks.
 
-The main file names the subfolder that holds its chunks. So replacing that one file switches atomically from
-the old chunks to the new.
+The main file names the subfolder of its chunks, so replacing that file switches to new chunks atomically.
 """
 
 import shutil

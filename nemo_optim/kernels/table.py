@@ -135,8 +135,7 @@ class MeasureTable(_Table):
 class UpdateTable(_Table):
     """The addresses of each weight, its gradient and its state.
 
-    A kernel walks these five tensors in memory order, so all need the dense strides of `exp_avg`. A tensor
-    with other strides is stepped through a copy.
+    A kernel walks them in memory order, so any that lacks `exp_avg`'s dense strides is stepped via a copy.
     """
 
     def __init__(self, device: torch.device, chunk: int) -> None:

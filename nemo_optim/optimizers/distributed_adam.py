@@ -200,10 +200,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         self._sharded.allocate()
         weights, hyperparams = self._sharded.flat_weights(), hyperparam_table(self.param_groups, self.device)
+        groups = dict(zip(found.params, found.groups, strict=True))
         with self.grads.reducer.all_or_nothing():
-            self._sharded.update(
-                weights, dict(zip(found.params, found.groups, strict=True)), hyperparams, decision
-            )
+            self._sharded.update(weights, groups, hyperparams, decision)
             self._gather(weights, self.overlap_param_sync)
 
     def state_dict(self, gather_on_root: bool | None = None, *, state_dict_format: int | None = None) -> Any:

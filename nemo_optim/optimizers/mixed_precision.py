@@ -208,11 +208,8 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
                 state[key] = deepcopy(rest)
         inner = {k: v for k, v in state_dict.items() if k not in ("shapes", "format_version")}
         # torch casts loaded state to the dtype of the parameters, so show it fp32 ones that take no memory.
-        wide = {
-            p: p.new_zeros((), dtype=torch.float32).expand(p.shape)
-            for p in params_of(self)
-            if p.dtype in _HALF_DTYPES
-        }
+        halves = [param for param in params_of(self) if param.dtype in _HALF_DTYPES]
+        wide = {p: p.new_zeros((), dtype=torch.float32).expand(p.shape) for p in halves}
         with self._replaced(wide):
             self._load_inner(inner | {"state": state})
         for param, master in masters.items():

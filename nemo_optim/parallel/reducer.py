@@ -252,8 +252,7 @@ class GradientReducer:
     def _open_for(self, param: Tensor, current: _Round) -> None:
         """Copy a new gradient into its bucket's buffer to free it, unless that opens a third bucket.
 
-        One open bucket is the next to be reduced. The other is for one that fills slowly, such as the
-        biases'.
+        One open bucket is the next to be reduced. The other is one that fills slowly, such as the biases'.
         """
         if not current.queue:
             return

@@ -189,10 +189,8 @@ class AccumulatingGradScaler(GradScaler):
         return getattr(self.accumulation.this_thread, "is_global", False)
 
     def _in_background(self) -> bool:
-        return self.in_global_step() and self.accumulation.training_thread not in (
-            None,
-            threading.get_ident(),
-        )
+        training_thread = self.accumulation.training_thread
+        return self.in_global_step() and training_thread not in (None, threading.get_ident())
 
     def _follow(self, optimizer: Optimizer) -> None:
         self._start(optimizer)
@@ -225,9 +223,8 @@ class AccumulatingGradScaler(GradScaler):
     def _close_for_step(self, optimizer: Optimizer) -> ClosedWindow:
         if optimizer in self.accumulation.closed:
             raise RuntimeError("step() has already been called since the last update().")
-        if any(
-            h.thread != threading.get_ident() and not h.stepped for h in self.accumulation.waiting.values()
-        ):
+        waiting = self.accumulation.waiting.values()
+        if any(window.thread != threading.get_ident() and not window.stepped for window in waiting):
             raise RuntimeError(
                 "Another thread called unscale_() for a different optimizer, so this one's gradients could "
                 "be unscaled twice. Call unscale_() with the optimizer that takes the global step"

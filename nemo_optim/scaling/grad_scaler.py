@@ -25,7 +25,7 @@ _FP32 = torch.finfo(torch.float32)
 _RENAMED = {
     "_alarm": "_floor_warning",
     "_allowance": "_hysteresis_tracker",
-    "_init_allowance": "_init_hysteresis_tracker",
+    "_init_allowance": "_init_hysteresis",
 }
 """The attributes that have another name in released pickles."""
 
@@ -114,7 +114,7 @@ class GradScaler(torch.amp.GradScaler):
         settings.check("init_scale", init_scale)
         super().__init__(torch.device(device).type, float(init_scale), enabled=enabled)
         self._apply(settings)
-        self._init_hysteresis_tracker = hysteresis
+        self._init_hysteresis = hysteresis
         self._hysteresis_tracker: Tensor | None = None
         self._floor_warning = DeferredWarning()
 
@@ -184,12 +184,12 @@ class GradScaler(torch.amp.GradScaler):
         settings.check("scale", scale)
         super().load_state_dict(state_dict | values | {"scale": scale})
         self._apply(settings)
-        self._init_hysteresis_tracker = state_dict.get("_hysteresis_tracker", settings.hysteresis)
+        self._init_hysteresis = state_dict.get("_hysteresis_tracker", settings.hysteresis)
         if self._hysteresis_tracker is not None:
-            self._hysteresis_tracker.fill_(self._init_hysteresis_tracker)
+            self._hysteresis_tracker.fill_(self._init_hysteresis)
 
     def __getstate__(self) -> dict[str, Any]:
-        tracker = {"_init_hysteresis_tracker": self._get_hysteresis_tracker(), "_hysteresis_tracker": None}
+        tracker = {"_init_hysteresis": self._get_hysteresis_tracker(), "_hysteresis_tracker": None}
         return super().__getstate__() | tracker
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -230,9 +230,7 @@ class GradScaler(torch.amp.GradScaler):
                 "Run one step before the capture"
             )
         super()._lazy_init_scale_growth_tracker(dev)
-        self._hysteresis_tracker = torch.full(
-            (), self._init_hysteresis_tracker, dtype=torch.int32, device=dev
-        )
+        self._hysteresis_tracker = torch.full((), self._init_hysteresis, dtype=torch.int32, device=dev)
 
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
@@ -242,8 +240,7 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: grads_of(optimizer).unscale(inv_scale).to(found_inf)}
 
     def _get_hysteresis_tracker(self) -> int:
-        tracker = self._hysteresis_tracker
-        return self._init_hysteresis_tracker if tracker is None else int(tracker)
+        return self._init_hysteresis if self._hysteresis_tracker is None else int(self._hysteresis_tracker)
 
     def _settings(self) -> _Settings:
         return _Settings(*(getattr(self, f"_{field.name}") for field in fields(_Settings)))

@@ -92,9 +92,8 @@ def _load_part(wrappers: list[Any], strict: bool, models: list[Module], folder: 
             )
         return
     groups = wrappers[0].groups
-    if missing := [
-        path.name for r in range(group_size(groups.model)) if not (path := _part(folder, r)).exists()
-    ]:
+    paths = [_part(folder, rank) for rank in range(group_size(groups.model))]
+    if missing := [path.name for path in paths if not path.exists()]:
         raise ValueError(
             f"{folder} lacks {missing[0]}. It is incomplete, or its model was not split over "
             f"{group_size(groups.model)} ranks"

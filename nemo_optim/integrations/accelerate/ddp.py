@@ -103,17 +103,10 @@ def check_others_are_reduced(prepared: list[Module], optimizers: list[Any], *wit
 def _follow(wrapper: Any, model: Module, ddp: DistributedDataParallel | None) -> None:
     """Record that DDP averages a model's gradients. A `ddp` of None means Accelerate's, over all ranks."""
     groups = wrapper.groups
-    fits = (
-        not groups.splits_model
-        if ddp is None
-        else group_members(ddp.process_group) == group_members(groups.data)
-    )
+    fits = group_members(ddp.process_group) == group_members(groups.data) if ddp else not groups.splits_model
     if _rules_out_ddp(groups) or not fits:
-        harm = (
-            "reduce its gradients a second time"
-            if groups.optimizer.grads.sharded
-            else "mix different shards of it"
-        )
+        sharded = groups.optimizer.grads.sharded
+        harm = "reduce its gradients a second time" if sharded else "mix different shards of it"
         raise ValueError(
             f"The model is wrapped in DDP, which would {harm}. Start from a new model, build "
             "AcceleratedOptimizer before accelerator.prepare, and add no DDP of your own"

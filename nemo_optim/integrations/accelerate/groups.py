@@ -57,10 +57,8 @@ def find_groups(optimizer: ClippingOptimizer, data: ProcessGroup | None, process
             raise ValueError("data_parallel_group differs from the optimizer's process_group. Drop it")
         data = grads.data.process_group
     elif data is None:
-        split = (
-            getattr(p, "tensor_model_parallel", False) or is_sequence_parallel(p)
-            for p in params_of(optimizer)
-        )
+        params = params_of(optimizer)
+        split = (getattr(p, "tensor_model_parallel", False) or is_sequence_parallel(p) for p in params)
         if world > 1 and model is None and any(split):
             raise ValueError(
                 "Parameters are tensor- or sequence-parallel, but their process group is unknown, and "

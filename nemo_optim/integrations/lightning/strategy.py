@@ -123,13 +123,8 @@ class Zero2Strategy(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
         # Only the first rank's checkpoint dict is saved, and a hook may have edited only that one.
-        numbers = self.broadcast(
-            [
-                s[sharded.SHARDED]["optimizer"]
-                for s in checkpoint.get("optimizer_states", ())
-                if sharded.SHARDED in s
-            ]
-        )
+        states = checkpoint.get("optimizer_states", ())
+        numbers = self.broadcast([s[sharded.SHARDED]["optimizer"] for s in states if sharded.SHARDED in s])
         if not numbers:
             self._save_one_file(checkpoint, filepath, storage_options)
             return

@@ -1,7 +1,6 @@
 """Memory access for the CPU kernels: raw addresses, 16-bit floats, prefetches and an atomic counter.
 
-A kernel gets each tensor's dtype as a "tag": a dummy scalar whose type stands for that dtype. Numba then
-compiles one variant for each mix of dtypes.
+Each dtype is passed as a "tag", a dummy scalar of a matching type, so Numba compiles once per mix of dtypes.
 """
 
 from typing import Any

@@ -1,7 +1,6 @@
 """Launches the GPU kernels: `measure` and `update` once for each mix of dtypes, and `decide` once."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from nemo_optim.kernels.gpu import kernels
 from nemo_optim.kernels.gpu.upload import Upload
 from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Update
-from nemo_optim.kernels.table import MeasureTable, Operands, UpdateTable
+from nemo_optim.kernels.table import MeasureTable, UpdateTable
 
 KINDS = {
     torch.float32: kernels.FP32.value,
@@ -55,26 +54,18 @@ class TritonBackend:
         with self._on_device():
             operands = self._updated.refresh(batch)
             rows, coefficients = self._updated_upload.current(len(batch.weights) * COEFFICIENTS)
-        return partial(self._update, operands, rows, coefficients)
 
-    def _update(
-        self,
-        operands: Operands,
-        rows: Tensor,
-        coefficients: Tensor,
-        hyperparams: Tensor,
-        decision: StepDecision,
-    ) -> None:
-        count = len(self._updated.rows)
-        with self._on_device():
-            programs = -(-count // DECIDE["BLOCK"])
-            launch(
-                kernels.decide, programs, rows, count, hyperparams, decision.found_inf, coefficients, **DECIDE
-            )
-            for run in self._updated.runs:
-                args = (rows, count, run.first, coefficients, decision.grad_scale, decision.found_inf)
-                launch(kernels.update, run.end - run.first, *args, *map(KINDS.get, run.dtypes), **UPDATE)
-            operands.write_back()
+        def update(hyperparams: Tensor, decision: StepDecision) -> None:
+            count, (grad_scale, found_inf) = len(self._updated.rows), decision
+            with self._on_device():
+                programs = -(-count // DECIDE["BLOCK"])
+                launch(kernels.decide, programs, rows, count, hyperparams, found_inf, coefficients, **DECIDE)
+                for run in self._updated.runs:
+                    args = (rows, count, run.first, coefficients, grad_scale, found_inf)
+                    launch(kernels.update, run.end - run.first, *args, *map(KINDS.get, run.dtypes), **UPDATE)
+                operands.write_back()
+
+        return update
 
     def _on_device(self) -> Any:
         """Make our device current, since Triton launches on the current device wherever the tensors are."""

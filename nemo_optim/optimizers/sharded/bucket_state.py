@@ -44,13 +44,8 @@ class BucketState:
     def shards(self) -> list[StateShard]:
         tensors = self.tensors().items()
         return [
-            StateShard(
-                fragment.param,
-                fragment.offset,
-                step,
-                {name: fragment.of_buffer(flat) for name, flat in tensors},
-            )
-            for fragment, step in zip(self.bucket.own, self.own_steps, strict=True)
+            StateShard(part.param, part.offset, step, {name: part.of_buffer(flat) for name, flat in tensors})
+            for part, step in zip(self.bucket.own, self.own_steps, strict=True)
         ]
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:

@@ -92,7 +92,7 @@ class StepDecision(NamedTuple):
 
 
 Update = Callable[[Tensor, StepDecision], None]
-"""Applies a checked batch, given the hyperparameter table and the verdict."""
+"""Applies a checked batch, given the hyperparameter table and the decision."""
 
 
 class Backend(Protocol):

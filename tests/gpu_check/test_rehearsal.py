@@ -36,11 +36,11 @@ def test_a_stage_passes_its_rehearsal(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("share", "peer_seconds", "verdicts"), [(0.85, 1.99, ["met", "MISSED"]), (0.84, 2.0, ["MISSED", "met"])]
+    ("share", "peer_seconds", "outcomes"), [(0.85, 1.99, ["met", "MISSED"]), (0.84, 2.0, ["MISSED", "met"])]
 )
-def test_each_target_is_judged_by_itself(share, peer_seconds, verdicts):
+def test_each_target_is_judged_by_itself(share, peer_seconds, outcomes):
     lines = judge(Comparison({"ours": 1.0, "peer": peer_seconds}, share), "peer")
-    assert [line.partition(":")[0] for line in lines] == verdicts
+    assert [line.partition(":")[0] for line in lines] == outcomes
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only where there is no GPU")

@@ -104,7 +104,7 @@ def uneven():
     stock = trainer("32-true", "ddp")
     stock.strategy._ddp_kwargs["find_unused_parameters"] = True
     stock.fit(theirs, loader(3), loader(1))
-    # Adam would magnify the rounding noise that is the full gradient of a bias before a batch norm.
+    # Adam would magnify the rounding noise that is the only gradient of a bias before a batch norm.
     compared = [name for name in ours.state_dict() if name not in ("net.2.bias", "norm.running_mean")]
     torch.testing.assert_close(*({name: m.state_dict()[name] for name in compared} for m in (ours, theirs)))
     return first.state_dict(), ours.state_dict(), ours.validated_with

@@ -1,7 +1,7 @@
 """Sharded gradients: this rank's slices of their sum over the data-parallel ranks."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -56,17 +56,17 @@ class ShardedGrads(LocalGrads):
         """The parameters that `clip_grad_norm` was given, or None for all."""
         self._stepped = False
 
-    def sync(self, early_params: Iterable[Tensor] | None = None) -> None:
-        """Reduce all outstanding gradients, or only the buckets that hold some parameters."""
+    def sync(self, early_only: bool = False) -> None:
+        """Reduce the outstanding gradients. With `early_only`, leave those that stay full until the step."""
         self.data.check_disjoint(self.parallelism)
         with self.lock, torch.inference_mode(False), naming_errors(self.optimizer):
-            self.reducer.layout.adopt_new_params()
             if self.reducer.listen():
                 self.warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
-            if early_params is None:
+            self.reducer.sync(early_only)
+            # Not earlier: a rank whose backward pass reached only new parameters first owes a round.
+            if not early_only and self.reducer.layout.adopt_new_params():
+                self.reducer.listen()
                 self.reducer.sync()
-            else:
-                self.reducer.sync_early(early_params)
 
     def collect(self) -> GradList:
         self.sync()

@@ -155,9 +155,8 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
 
     @state.setter
     def state(self, value: Mapping[Any, Any]) -> None:
-        for key in self.state.keys() - value.keys():
-            del self.state[key]
-        self.state.update(value)
+        if self._state_view is not None:
+            self._state_view = self._state_view.replace(value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Collective, as the new weights are broadcast."""
@@ -269,6 +268,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             self.grads.warn_once(
                 f"param_sync_dtype={sync} would round some weights, so they are sent in their own dtype."
             )
+        self._gatherer.start_remaining()
         self._layout.adopt_new_params()
         self.grads.reducer.listen()
 

@@ -25,14 +25,14 @@ from nemo_optim.parallel.model import ModelParallelism
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SHAPED_LIKE_THE_WEIGHT = ("exp_avg", "momentum_buffer", *MASTER_KEYS)
+_LISTED = torch.empty(0, device="cpu")
 
 
 class MixedPrecisionOptimizer(ClippingOptimizer):
     """Wraps a torch optimizer so that it steps fp32 masters with unscaled, clipped fp32 gradients.
 
     `param_groups` and `state` are the wrapped optimizer's, and list the model's own parameters. The masters
-    take their place only while it steps, and are otherwise kept in `state`. Deciding whether to call it costs
-    one host read per step.
+    take their place only while it steps. Deciding whether to call it costs one host read per step.
 
     Args:
         optimizer: Built on the model's parameters. Use it only through the wrapper from here on.
@@ -64,15 +64,11 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         check_norm_type(norm_type)
         parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
         self.optimizer, self.grads = optimizer, LocalGrads(self, max_norm, Kernels(backend), parallelism)
+        self._masters: dict[Tensor, Tensor] = {}
         for group in self.param_groups:
             self._check_group(group)
         # Optimizer.__init__ would add the groups again. This sets up its hooks and nothing else.
         Optimizer.__setstate__(self, {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for param, master in vars(self).pop("_masters", {}).items():  # where released pickles have them
-            self._store_master(param, master)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -121,12 +117,12 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             proxies[param] = self._current_master(param).detach().requires_grad_()
             proxies[param].grad = grad.float() * decision.grad_scale.to(grad.device)
             vars(proxies[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
-        with self._hiding_masters(), self._replaced(proxies):
+        with self._without_master_keys(), self._replaced(proxies):
             self.optimizer.step()
         for param, proxy in proxies.items():
             param.copy_(proxy)  # nothing to do for fp32, unless the optimizer assigned to `.data`
             if param.dtype in _HALF_DTYPES:
-                self._store_master(param, proxy.detach())
+                self._masters[param] = proxy.detach()
 
     def state_shards(self) -> list[StateShard]:
         """Return only the masters. The wrapped optimizer's state has no known shape."""
@@ -138,34 +134,31 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     def _current_master(self, param: Tensor) -> Tensor:
         """Return a weight's fp32 master, refreshed if the user has edited the weight."""
-        state = self.state.get(param, {})
-        stored = stored_master(state)
-        for key in MASTER_KEYS:
-            state.pop(key, None)
+        stored = self._masters.pop(param, None)
         if param.dtype == torch.float32:
             return param
-        # Loading straight into the wrapped optimizer casts a master to 16 bits. Ignore such a master.
-        usable = (torch.float32, torch.int16) if param.dtype == torch.bfloat16 else (torch.float32,)
-        if stored is None or stored.dtype not in usable:
-            # Some optimizers make their state in `__init__`, in the weight's dtype.
+        if stored is None or (stored.dtype == torch.int16 and param.dtype != torch.bfloat16):
+            state = self.state.get(param, {})  # Some optimizers make theirs at once, in the weight's dtype.
             state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALF_DTYPES}
             stored = param
-        self._store_master(param, master := read_master(param.detach(), stored.detach().to(param.device)))
-        return master
-
-    def _store_master(self, param: Tensor, master: Tensor) -> None:
-        self.state[param]["remainder" if master.dtype == torch.int16 else "master"] = master
+        self._masters[param] = read_master(param.detach(), stored.detach().to(param.device))
+        return self._masters[param]
 
     @contextmanager
-    def _hiding_masters(self) -> Iterator[None]:
-        """Take the masters out of `state`, since an optimizer sets up an entry only if it is empty."""
-        entries = [(param, self.state.get(param, {})) for param in params_of(self)]
-        masters = [(param, entry.pop(key)) for param, entry in entries for key in MASTER_KEYS if key in entry]
+    def _without_master_keys(self) -> Iterator[None]:
+        """Let the wrapped optimizer see only its own keys, and list `master` in `state` again afterwards.
+
+        torch's `set_state_dict` reads from a flattened checkpoint only the keys that `state` lists. The value
+        there is an empty tensor, so that code which resets the state cannot harm the masters.
+        """
+        for param in params_of(self):
+            self.state.get(param, {}).pop("master", None)
         try:
             yield
         finally:
-            for param, master in masters:
-                self._store_master(param, master)
+            for param in params_of(self):
+                if param in self._masters:
+                    self.state[param]["master"] = _LISTED
 
     @contextmanager
     def _replaced(self, proxies: dict[Tensor, Tensor]) -> Iterator[None]:
@@ -186,18 +179,21 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     def save_state(self) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
-        pairs = pair_up(self.param_groups, saved["param_groups"])
-        # Entries are copied, as the live ones lose their masters while the wrapped optimizer steps.
-        state = {
-            key: dict(entry) if isinstance(entry, dict) else entry for key, entry in saved["state"].items()
-        }
-        return saved | {"state": state, "shapes": {key: list(param.shape) for param, key, _ in pairs}}
+        state, shapes = dict(saved["state"]), {}
+        for param, key, _ in pair_up(self.param_groups, saved["param_groups"]):
+            shapes[key] = list(param.shape)
+            entry = {role: value for role, value in state.pop(key, {}).items() if role != "master"}
+            if (master := self._masters.get(param)) is not None:
+                entry["remainder" if master.dtype == torch.int16 else "master"] = master
+            if entry:
+                state[key] = entry
+        return saved | {"state": state, "shapes": shapes}
 
     def load_state(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
         state, masters, name = dict(state_dict["state"]), {}, partial(name_of, self)
         for param, key, _ in pair_up(self.param_groups, state_dict["param_groups"]):
-            entry = state.pop(key, {})
+            entry = {k: v for k, v in state.pop(key, {}).items() if not _is_only_listed(k, v)}
             check_shape(param, "weight", state_dict.get("shapes", {}).get(key, param.shape), name)
             for role in _SHAPED_LIKE_THE_WEIGHT:
                 if isinstance(entry.get(role), Tensor):
@@ -210,10 +206,10 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         # torch casts loaded state to the dtype of the parameters, so show it fp32 ones that take no memory.
         halves = [param for param in params_of(self) if param.dtype in _HALF_DTYPES]
         wide = {p: p.new_zeros((), dtype=torch.float32).expand(p.shape) for p in halves}
-        with self._replaced(wide):
-            self._load_inner(inner | {"state": state})
-        for param, master in masters.items():
-            self._store_master(param, master)
+        with self._without_master_keys():
+            with self._replaced(wide):
+                self._load_inner(inner | {"state": state})
+            self._masters = masters
 
     def _load_inner(self, state_dict: dict[str, Any]) -> None:
         """Load the wrapped optimizer, and undo that on failure: torch swaps the state in before it checks."""
@@ -232,3 +228,8 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         except BaseException:
             self.state, self.param_groups = before
             raise
+
+
+def _is_only_listed(key: str, value: Any) -> bool:
+    """Whether a saved value is the empty `master` that the wrapped optimizer's own state dict has."""
+    return key == "master" and isinstance(value, Tensor) and value.shape == _LISTED.shape

@@ -119,10 +119,10 @@ class BucketLayout:
         clone.places, clone._placed = dict(self.places), dict(self._placed)
         return clone
 
-    def adopt_new_params(self) -> None:
+    def adopt_new_params(self) -> bool:
         """Pick up new parameters from the optimizer, and broadcast their weights from rank 0. Collective.
 
-        A lazy parameter, or one on the meta device, is adopted once it has storage.
+        A lazy parameter, or one on the meta device, is adopted once it has storage. Returns whether any were.
         """
         listed, known = self.listed(), set(self.params)
         if new := [p for p in listed if p not in known and not is_lazy(p) and not p.is_meta]:
@@ -130,6 +130,7 @@ class BucketLayout:
             self.data.check_same_on_all_ranks(signature, new[0].device)
             self.data.broadcast(new)
         self._keep(listed, known.union(new))
+        return bool(new)
 
     def _keep(self, listed: list[Tensor], adopted: set[Tensor]) -> None:
         self.params = [param for param in listed if param in adopted]
@@ -169,7 +170,7 @@ class BucketLayout:
 
     def check_unchanged(self) -> None:
         for param, (shape, dtype) in self._placed.items():
-            if (param.shape, param.dtype, param.device) != (shape, dtype, self.device):
+            if param in self and (param.shape, param.dtype, param.device) != (shape, dtype, self.device):
                 raise TensorError(
                     param,
                     f"it was {dtype} of shape {tuple(shape)} on {self.device} when its state was laid out. "

@@ -108,9 +108,12 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
     for fragment in bucket.own:
         fragment.of_buffer(own).copy_(fragment.of_param(weights[fragment.param]))
     work = _all_gather(full, own, group=sharding.group, async_op=True)
+    allocated_on = torch.cuda.current_stream(full.device) if full.is_cuda else None
 
     def finish() -> None:
         work.wait()
+        if full.is_cuda and (stream := torch.cuda.current_stream(full.device)) != allocated_on:
+            full.record_stream(stream)
         torch._foreach_copy_(
             [fragment.of_param(weights[fragment.param]) for fragment in bucket.fragments],
             [fragment.of_buffer(full) for fragment in bucket.fragments],
@@ -129,7 +132,8 @@ def _gather_by_messages(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Fin
         parts = [fragment.of_param(weights[fragment.param]) for fragment in bucket.fragments_of(rank)]
         messages = [part for part in parts if len(part) >= _LARGE]
         if small := [part for part in parts if len(part) < _LARGE]:
-            messages.append(torch.cat(small))
+            with torch.autocast("cpu", enabled=False):  # A gather can start inside a forward pass.
+                messages.append(torch.cat(small))
         if rank == sharding.rank:
             works += [_send(message, other, sharding) for other in others for message in messages]
         else:

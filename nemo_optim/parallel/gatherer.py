@@ -31,9 +31,10 @@ class FlatWeights(dict[Tensor, Tensor]):
 
     def __init__(self, params: list[Tensor]) -> None:
         super().__init__((param, param.detach().contiguous().view(-1)) for param in params)
+        self._copied = {param for param in params if not param.is_contiguous()}
 
     def write_back(self, param: Tensor) -> None:
-        if not param.is_contiguous():
+        if param in self._copied:
             param.detach().copy_(self[param].view(param.shape))
 
 

@@ -9,7 +9,7 @@ import gc
 import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
@@ -128,18 +128,10 @@ class GradientReducer:
                 self._open_for(param, current)
 
     @torch.no_grad()
-    def sync_early(self, params: Iterable[Tensor]) -> None:
-        """Reduce the early buckets that hold any of these parameters. Collective."""
+    def sync(self, early_only: bool = False) -> None:
+        """Reduce all that is outstanding, or only what a backward pass would have. Collective."""
         self._prepare_sync()
-        wanted = {bucket for param in params for bucket, _ in self.layout.places.get(param, ())}
-        if buckets := [b for b in self._buckets(late=False) if b in wanted and b not in self._reduced]:
-            self._finish(self._begin_round(buckets, final=False))
-
-    @torch.no_grad()
-    def sync(self) -> None:
-        """Reduce all that is outstanding. Collective."""
-        self._prepare_sync()
-        for late in (False, True):
+        for late in (False,) if early_only else (False, True):
             buckets = self._buckets(late)
             reduced = (param for bucket in buckets if bucket in self._reduced for param in bucket.params)
             set_manually = any(param.grad is not None and param in self.layout for param in reduced)
@@ -151,8 +143,9 @@ class GradientReducer:
                     stacklevel=1,
                 )
             if pending := [bucket for bucket in buckets if set_manually or bucket not in self._reduced]:
-                self._finish(self._begin_round(pending, final=True))
-        self.slices.sum_over_replicas()
+                self._finish(self._begin_round(pending, final=not early_only))
+        if not early_only:
+            self.slices.sum_over_replicas()
 
     def find_used(self) -> set[Tensor]:
         """Return the parameters of this rank's slices that have a gradient on any rank. Collective.

@@ -102,7 +102,7 @@ class GradientSlices:
 
     def _staging(self, bucket: Bucket) -> StagedBucket:
         if bucket not in self._staged:
-            self._staged[bucket] = StagedBucket(bucket, self._factor)
+            self._staged[bucket] = StagedBucket(bucket, self._dtype, self._factor)
         return self._staged[bucket]
 
     def _finish_in_flight(self) -> None:

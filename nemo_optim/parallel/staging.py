@@ -12,8 +12,8 @@ class StagedBucket:
     The reducer decides when the bucket gets a buffer. Until then, the gradients themselves are kept.
     """
 
-    def __init__(self, bucket: Bucket, factor: float) -> None:
-        self._bucket, self._factor = bucket, factor
+    def __init__(self, bucket: Bucket, dtype: torch.dtype, factor: float) -> None:
+        self._bucket, self._dtype, self._factor = bucket, dtype, factor
         self.buffer: Tensor | None = None
         self.kept: dict[Tensor, tuple[Fragment, Tensor]] = {}
         self._written: set[Tensor] = set()
@@ -25,7 +25,7 @@ class StagedBucket:
             self._write(fragment, part, self.buffer)
         elif fragment.param in self.kept:
             earlier = self.kept[fragment.param][1]
-            wide = earlier.to(torch.promote_types(earlier.dtype, part.dtype))
+            wide = earlier.to(torch.promote_types(earlier.dtype, self._dtype))
             self.kept[fragment.param] = fragment, wide.add_(part)
         else:
             self.kept[fragment.param] = fragment, part

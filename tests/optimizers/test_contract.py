@@ -87,6 +87,14 @@ EDITS = {
     "empty": lambda optimizer, param: optimizer.state.__setitem__(param, {}),
     "assign": lambda optimizer, param: optimizer.state[param].update(exp_avg=torch.ones_like(param)),
     "count": lambda optimizer, param: optimizer.state[param].update(step=torch.tensor(7.0)),
+    "zero": lambda optimizer, param: [
+        value.zero_()
+        for entry in optimizer.state.values()
+        for value in entry.values()
+        if torch.is_tensor(value)
+    ],
+    "halve": lambda optimizer, param: optimizer.state[param]["exp_avg"].data.mul_(0.5),
+    "reassign": lambda optimizer, param: setattr(optimizer, "state", defaultdict(dict, optimizer.state)),
     "move": lambda optimizer, param: [
         entry.update({key: value.to("cpu") for key, value in entry.items() if torch.is_tensor(value)})
         for entry in optimizer.state.values()
@@ -120,9 +128,14 @@ def test_state_that_one_rank_holds_whole_is_live():
 def use_split_state():
     job = Job(CPU.params(150)).run([0])
     entry = job.optimizer.state[job.params[0]]
-    assert list(entry) == ["step", "exp_avg", "exp_avg_sq"]
-    for use in (lambda: entry["exp_avg"].zero_(), lambda: float(entry["step"]), lambda: entry["step"] == 1):
-        with pytest.raises((AttributeError, TypeError), match="state_dict"):
+    assert {key: value.shape for key, value in entry.items()} == {
+        "step": (),
+        "exp_avg": (150,),
+        "exp_avg_sq": (150,),
+    }
+    assert entry["exp_avg"].device == job.params[0].device
+    for use in (lambda: entry["exp_avg"].norm(), lambda: float(entry["step"]), lambda: entry["step"] == 1):
+        with pytest.raises(RuntimeError, match="state_dict"):
             use()
     with pytest.raises(ValueError, match="shape"):
         entry["exp_avg"] = torch.zeros(75)
@@ -131,6 +144,61 @@ def use_split_state():
 
 def test_state_that_is_split_is_refused_with_the_fix(ranks):
     ranks.run(2, use_split_state)
+
+
+def put_back_the_view(optimizer, old, new):
+    saved, optimizer.state = optimizer.state, defaultdict(dict)
+    optimizer.state = saved
+
+
+def put_back_the_entries(optimizer, old, new):
+    saved = dict(optimizer.state)
+    optimizer.state.clear()
+    optimizer.state.update(saved)
+
+
+def hand_over_to_a_new_parameter(optimizer, old, new):
+    optimizer.param_groups[0]["params"][0] = new
+    optimizer.state[new] = optimizer.state.pop(old)
+
+
+def copy_the_state(optimizer, old, new):
+    copy.deepcopy(optimizer.state)
+
+
+@pytest.mark.parametrize("size", [150, 7], ids=["in two buckets", "in one"])
+@pytest.mark.parametrize(
+    "edit", [put_back_the_view, put_back_the_entries, hand_over_to_a_new_parameter, copy_the_state]
+)
+def test_an_edit_that_sharded_state_cannot_follow_is_refused(edit, size):
+    job = Job(CPU.params(size)).run([0])
+    with pytest.raises((ValueError, TypeError), match="load_state_dict"):
+        edit(job.optimizer, *job.params, *CPU.params(size))
+
+
+@pytest.mark.parametrize("name", ["clear", "zero"])
+def test_resetting_the_wrapped_optimizers_state_keeps_the_masters(name):
+    param = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+    optimizer = MixedPrecisionOptimizer(torch.optim.SGD([param], lr=1e-3, momentum=0.9))
+    for _ in range(50):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+        EDITS[name](optimizer, param)
+    close(optimizer.state_dict()["state"][0]["master"], torch.full((4,), 0.95))
+
+
+def reach_only_a_new_parameter_on_one_rank():
+    job = Job(params := CPU.params(150, 40), max_norm=1.0).run([0])
+    old = params[1]
+    job.optimizer.param_groups[0]["params"][1] = params[1] = CPU.params(40)[0]
+    old.data = old.data.half()  # It has left, so this is no business of the optimizer's.
+    grads = backward(params, 1, uses=lambda rank, index: rank == index)
+    job.optimizer.step()
+    close(job.optimizer.last_step.grad_norm, torch.cat(list(grads.values())).norm())
+
+
+def test_a_rank_may_use_only_a_parameter_that_has_just_replaced_another(ranks):
+    ranks.run(2, reach_only_a_new_parameter_on_one_rank)
 
 
 def change_the_parameters(replace):

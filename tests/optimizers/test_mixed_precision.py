@@ -47,7 +47,7 @@ def test_it_steps_fp32_masters_on_unscaled_clipped_gradients(inner, device):
     for index, (param, master) in enumerate(zip(params, wide, strict=True)):
         torch.testing.assert_close(master_of(param, saved[index]), master.detach())
         assert_same(param.detach(), master_of(param, saved[index]).to(param.dtype))
-        own = {} if param.dtype == torch.float32 else {"master": master.detach()}
+        own = {} if param.dtype == torch.float32 else {"master": torch.empty(0)}
         torch.testing.assert_close(wrapper.state[param], plain.state[master] | own)
 
 

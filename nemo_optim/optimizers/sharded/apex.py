@@ -82,12 +82,18 @@ class ApexInterface(Optimizer):
     def grad_buffer_view(self, param: Tensor) -> Tensor:
         """Return the parameter's `main_grad`, in which its gradients accumulate. It is created if missing."""
         if getattr(param, "main_grad", None) is None:
+            if param.grad is not None or param in self.grads.reducer.contributed:
+                raise RuntimeError(
+                    f"{name_of(self, param)} already has a gradient, which a new buffer would lack. Call "
+                    "grad_buffer_view before the backward pass"
+                )
             attach_main_grad(self._own(param)[0], self.grad_sync_dtype)
         return param.main_grad  # type: ignore[attr-defined]
 
     def try_grad_sync(self, params: Params) -> None:
-        """Reduce the buckets that hold these parameters now, as a backward pass outside `no_sync` would."""
-        self.grads.sync(self._own(params))
+        """Reduce now what a backward pass outside `no_sync` would have, which covers these parameters."""
+        self._own(params)
+        self.grads.sync(early_only=True)
 
     def grad_norm(
         self, parameters: Params | None = None, norm_type: float = 2.0, force: bool = False

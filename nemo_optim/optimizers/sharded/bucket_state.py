@@ -28,6 +28,7 @@ class BucketState:
         """One step count for each parameter of the bucket. Only those of this rank's fragments advance."""
         rows = {param: row for row, param in enumerate(bucket.params)}
         self.own_steps = [self.steps[rows[fragment.param]] for fragment in bucket.own]
+        self.own_rows = {fragment.param: row for row, fragment in enumerate(bucket.own)}
         dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
         dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
@@ -41,12 +42,10 @@ class BucketState:
         }
         return own | self._other_form
 
-    def shards(self) -> list[StateShard]:
-        tensors = self.tensors().items()
-        return [
-            StateShard(part.param, part.offset, step, {name: part.of_buffer(flat) for name, flat in tensors})
-            for part, step in zip(self.bucket.own, self.own_steps, strict=True)
-        ]
+    def shard_of(self, param: Tensor) -> StateShard:
+        fragment = self.bucket.own[row := self.own_rows[param]]
+        tensors = {name: fragment.of_buffer(flat) for name, flat in self.tensors().items()}
+        return StateShard(param, fragment.offset, self.own_steps[row], tensors)
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:
         """Reset the state, and return the tensors to load into.

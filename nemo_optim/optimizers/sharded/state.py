@@ -1,5 +1,6 @@
 """Allocates and steps this rank's state for all buckets."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ class ShardedState:
         self.buckets: dict[Bucket, BucketState] = {}
         self.started: set[Tensor] = set()
         """The parameters that have been through a step or a load, and so appear in `optimizer.state`."""
+        self.resets: Counter[Tensor] = Counter()
         self.extras: dict[Tensor, dict[str, Any]] = {}
         """What users have added to a parameter's entry."""
         self.other: dict[Any, Any] = {}
@@ -53,26 +55,28 @@ class ShardedState:
                 self.buckets[bucket] = BucketState(*parts)
 
     def shards(self) -> list[StateShard]:
-        return [
-            shard for state in self.buckets.values() for shard in state.shards() if shard.param in self.layout
-        ]
+        own = ((state, f.param) for bucket, state in self.buckets.items() for f in bucket.own)
+        return [state.shard_of(param) for state, param in own if param in self.layout]
 
     def shards_of(self, param: Tensor) -> list[StateShard]:
         states = [self.buckets[bucket] for bucket, _ in self.layout.places.get(param, ())]
-        return [shard for state in states for shard in state.shards() if shard.param is param]
+        return [state.shard_of(param) for state in states if param in state.own_rows]
 
-    def keys_of(self, param: Tensor) -> list[str]:
-        """Return the keys of a parameter's state, which is allocated if need be."""
+    def dtypes_of(self, param: Tensor) -> dict[str, torch.dtype]:
+        """Return the keys and dtypes of a parameter's state, which is allocated if need be."""
         if param not in self.started:
             with stepping():
                 self.layout.place_trainable()
                 self.allocate()
-        places = self.layout.places.get(param)
-        return ["step", *self.buckets[places[0][0]].tensors()] if places else []
+        if param not in self.layout:
+            return {}
+        tensors = self.buckets[self.layout.places[param][0][0]].tensors()
+        return {"step": torch.float32} | {name: flat.dtype for name, flat in tensors.items()}
 
     def forget(self, param: Tensor) -> None:
         """Reset one parameter's state."""
         self.extras.pop(param, None)
+        self.resets[param] += 1
         if param in self.started:
             self.started.remove(param)
             for shard in self.shards_of(param):
@@ -92,9 +96,12 @@ class ShardedState:
 
     def flat_weights(self) -> FlatWeights:
         """Return the flattened weights, after converting any loaded masters to our form."""
-        weights = FlatWeights([param for params in self.layout.history for param in params])
+        weights = FlatWeights([param for param in self.layout.places if param in self.layout])
         for param in self.layout.retired:  # They have left the optimizer, so a gather must not write them.
-            weights[param] = weights[param].clone()
+            bucket, last = self.layout.places[param][-1]
+            weights[param] = torch.zeros(
+                last.offset + last.size, dtype=bucket.dtype, device=self.layout.device
+            )
         for state in self.buckets.values():
             state.adopt_masters(weights)
         return weights

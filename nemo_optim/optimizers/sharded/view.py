@@ -1,93 +1,123 @@
 """Shows sharded state as `optimizer.state`, where torch's tools and users' code look for it."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.sharded.state import ShardedState
+from nemo_optim.optimizers.state_dicts import TENSOR_KEYS
+from nemo_optim.torch_internals import without_subclass_overrides
+
+_CANNOT_MOVE = "Sharded state cannot be copied, moved or put back. Use state_dict() and load_state_dict()"
+_IN_PLACE = ("zero_", "fill_", "mul_", "div_", "add_", "sub_", "clamp_")
+_MOVES = ("to", "cpu", "cuda", "detach", "data")
+_METADATA = ("shape", "size", "dim", "ndim", "numel", "dtype", "element_size", "is_floating_point")
 
 
-class ShardedValue:
-    """A placeholder for a state tensor that is split over ranks or buckets. Using it as a tensor raises."""
+class ShardedValue(Tensor):
+    """Stands for a state tensor that is split over ranks or buckets.
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+    In-place arithmetic with numbers reaches every part, and a move to a device leaves the state where it is.
+    Anything that would read its values is refused.
+    """
 
-    def __repr__(self) -> str:
-        return f"<sharded {self._key}>"
+    entry: "ParamState"
+    key: str
 
-    def _why(self) -> str:
-        return (
-            f"This parameter's {self._key} is split over ranks or buckets. Read it from the optimizer's "
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded {self.key}>"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        own, *others = args or [None]
+        if isinstance(own, cls):
+            if name in _METADATA:
+                with without_subclass_overrides():
+                    return func(*args, **kwargs or {})
+            if name in ("device", "is_cuda", "is_cpu"):
+                return getattr(own.entry.param, name)
+            if name in _MOVES:
+                return own
+            if name in _IN_PLACE and not any(isinstance(other, Tensor) and other.dim() for other in others):
+                for _, part in own.entry.parts(own.key):
+                    func(part, *others, **kwargs or {})
+                return own
+        raise RuntimeError(  # not TypeError, which torch's comparisons would swallow
+            f"This state is split over ranks or buckets, so it has no {name}. Read it from the optimizer's "
             "state_dict(). To change it, assign a full tensor on every rank"
         )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name if name.startswith("_") else self._why())
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(self._why())
-
-    __float__ = __int__ = __bool__ = __add__ = __sub__ = __mul__ = __truediv__ = __eq__ = _refuse
 
 
 class ParamState(MutableMapping[str, Any]):
     """One parameter's entry. Assigning a full tensor copies this rank's parts of it into the state."""
 
     def __init__(self, state: ShardedState, param: Tensor) -> None:
-        self._state, self._param = state, param
+        self._state, self.param, self._resets = state, param, state.resets[param]
 
-    def _keys(self) -> list[str]:
-        return self._state.keys_of(self._param) if self._param in self._state.started else []
+    def is_current_for(self, param: Tensor) -> bool:
+        """Whether this is that parameter's entry, and its state has not been reset since."""
+        return param is self.param and self._resets == self._state.resets[param]
 
-    def _shards(self) -> list[StateShard]:
-        return self._state.shards_of(self._param)
+    def parts(self, key: str) -> list[tuple[int, Tensor]]:
+        """Return this rank's parts of one tensor, with their offsets."""
+        shards = self._state.shards_of(self.param)
+        return [(s.offset, s.step if key == "step" else s.tensors[key]) for s in shards]  # type: ignore[misc]
+
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        return self._state.dtypes_of(self.param) if self.param in self._state.started else {}
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._keys(), *self._state.extras.get(self._param, ())])
+        return iter([*self._dtypes(), *self._state.extras.get(self.param, ())])
 
     def __len__(self) -> int:
         return len(list(iter(self)))
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._keys():
-            return self._state.extras.get(self._param, {})[key]
-        (bucket, _), *others = self._state.layout.places[self._param]
-        if others or bucket.sharding.size > 1:
-            return ShardedValue(key)
-        (shard,) = self._shards()
-        return shard.step if key == "step" else shard.tensors[key].view(self._param.shape)
+        if (dtype := self._dtypes().get(key)) is None:
+            return self._state.extras.get(self.param, {})[key]
+        (bucket, _), *others = self._state.layout.places[self.param]
+        shape = () if key == "step" else self.param.shape
+        if not others and bucket.sharding.size == 1:
+            return self.parts(key)[0][1].view(shape)
+        value = torch.empty(shape, dtype=dtype, device="meta").as_subclass(ShardedValue)
+        value.entry, value.key = ParamState(self._state, self.param), key
+        return value
 
     @torch.no_grad()
     def __setitem__(self, key: str, value: Any) -> None:
-        if isinstance(value, ShardedValue):  # as when a trainer moves each value to a device
-            return
-        if key not in self._state.keys_of(self._param):
-            self._state.extras.setdefault(self._param, {})[key] = value
-            return
-        value = torch.as_tensor(value)
-        if value.shape != (needed := () if key == "step" else self._param.shape):
+        if isinstance(value, ShardedValue):  # as after `entry[key] = entry[key].to(device)`
+            if value.key != key or not value.entry.is_current_for(self.param):
+                raise ValueError(_CANNOT_MOVE)
+        elif key not in ("step", *TENSOR_KEYS):
+            self._state.extras.setdefault(self.param, {})[key] = value
+        elif key not in self._state.dtypes_of(self.param):
+            raise ValueError(
+                f"This parameter has no {key} to assign to. If it is new to the optimizer or frozen, give "
+                "it its state through load_state_dict()"
+            )
+        else:
+            self._assign(key, torch.as_tensor(value))
+
+    def _assign(self, key: str, value: Tensor) -> None:
+        if value.shape != (needed := () if key == "step" else self.param.shape):
             raise ValueError(f"{key} must have the shape {tuple(needed)}, not {tuple(value.shape)}")
-        self._state.started.add(self._param)
-        for shard in self._shards():
-            if key == "step":
-                shard.step.copy_(value)  # type: ignore[union-attr]
-            else:
-                part = shard.tensors[key]
-                part.copy_(value.reshape(-1)[shard.offset : shard.offset + len(part)])
+        self._state.started.add(self.param)
+        for offset, part in self.parts(key):
+            part.copy_(value if key == "step" else value.reshape(-1)[offset : offset + len(part)])
 
     def __delitem__(self, key: str) -> None:
-        if key in self._keys():
-            raise TypeError(
-                f"{key} cannot be removed alone. Use `del optimizer.state[param]` to reset it all"
-            )
-        del self._state.extras.get(self._param, {})[key]
+        if key in self._dtypes():
+            raise TypeError(f"{key} cannot be removed alone. `del optimizer.state[param]` resets it all")
+        del self._state.extras.get(self.param, {})[key]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(_CANNOT_MOVE)
 
     def clear(self) -> None:
-        self._state.forget(self._param)
+        self._state.forget(self.param)
 
 
 class StateView(MutableMapping[Any, Any]):
@@ -134,14 +164,28 @@ class StateView(MutableMapping[Any, Any]):
         if not isinstance(key, Tensor):
             self._state.other[key] = value
             return
+        if isinstance(value, ParamState):
+            if not value.is_current_for(key):
+                raise ValueError(_CANNOT_MOVE)
+            return
         entry = _copied(value)
         if not any(isinstance(item, ShardedValue) for item in entry.values()):
             self._state.forget(key)
-        elif key not in self._state.started:
-            raise ValueError(
-                "Sharded state cannot be moved or put back. Use state_dict() and load_state_dict()"
-            )
         self[key].update(entry)
+
+    def replace(self, value: Mapping[Any, Any]) -> "StateView":
+        """Do what `optimizer.state = value` does, and return the view to use from then on."""
+        if isinstance(value, StateView):
+            if value is not self:
+                raise ValueError(_CANNOT_MOVE)
+            return self
+        for key in self.keys() - value.keys():
+            del self[key]
+        self.update(value)
+        return StateView(self._state)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(_CANNOT_MOVE)
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -154,4 +198,4 @@ class StateView(MutableMapping[Any, Any]):
 
 def _copied(entry: Any) -> dict[str, Any]:
     """Copy an entry's tensors, which may be views of state that is about to be reset."""
-    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in entry.items()}
+    return {key: value.clone() if type(value) is Tensor else value for key, value in entry.items()}

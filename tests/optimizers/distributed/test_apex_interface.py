@@ -39,6 +39,24 @@ def test_gradients_add_up_in_a_buffer_view(ranks):
     ranks.run(2, use_a_gradient_buffer)
 
 
+def test_a_buffer_view_that_would_miss_a_gradient_is_refused():
+    optimizer = sharded(params := CPU.params(4))
+    params[0].sum().backward()
+    with pytest.raises(RuntimeError, match="before the backward pass"):
+        optimizer.grad_buffer_view(params[0])
+
+
+def sync_some_where_one_rank_had_no_backward_pass():
+    job = Job(CPU.params(96, 96))
+    grads = backward(job.params, 0, uses=lambda rank, index: rank == 0)
+    job.optimizer.try_grad_sync(job.params[0])
+    job.step(grads)
+
+
+def test_try_grad_sync_keeps_the_order_of_the_buckets(ranks):
+    ranks.run(2, sync_some_where_one_rank_had_no_backward_pass)
+
+
 def test_a_positional_inv_scale_and_the_format_keyword():
     (param,) = CPU.params(4)
     optimizer = sharded([param])

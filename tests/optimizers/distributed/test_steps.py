@@ -208,9 +208,23 @@ def test_paced_gathers_stay_in_step_when_ranks_use_different_weights(ranks, name
     ranks.run(2, paced_gathers_with_different_heads, name)
 
 
-def test_greedy_accumulation_is_in_fp32():
+def paced_gathers_under_autocast():
+    job = Job(CPU.params(*[96] * 4, dtype=torch.float16), overlap_param_sync=True, param_sync_lookahead=1)
+    job.oracle.step(gradient=backward(job.params, 0).get)
+    job.optimizer.step()
+    with torch.autocast("cpu", torch.bfloat16):
+        job.optimizer.param_sync()
+    job.oracle.check()
+
+
+def test_a_gather_may_start_under_autocast(ranks):
+    ranks.run(2, paced_gathers_under_autocast)
+
+
+@pytest.mark.parametrize("grad_sync_dtype", ["fp32", "fp16"])
+def test_greedy_accumulation_is_in_fp32(grad_sync_dtype):
     (param,) = CPU.params(1, dtype=torch.bfloat16)
-    optimizer = sharded([param])
+    optimizer = sharded([param], grad_sync_dtype=grad_sync_dtype)
     with optimizer.no_sync(greedy_grad_copy=True):
         for value in (256, 1, 1):
             (param * value).sum().backward()

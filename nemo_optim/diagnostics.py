@@ -11,10 +11,7 @@ from torch.optim import Optimizer
 
 from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.interface import is_capturing
-
-
-def params_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+from nemo_optim.optimizer_utils import params_of
 
 
 def name_of(optimizer: Optimizer, param: Tensor) -> str:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.grads import is_ours
 from nemo_optim.grads.base import multiply, reciprocal
 from nemo_optim.grads.plain import total_norm
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.scaling import accumulating
 from nemo_optim.scaling.grad_scaler import GradScaler
 

@@ -13,12 +13,13 @@ from torch.distributed import ProcessGroup
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import name_of, naming_errors, params_of
+from nemo_optim.diagnostics import name_of, naming_errors
 from nemo_optim.grads.base import GradList, LastStep, check_max_norm
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import TensorError, check_weight
 from nemo_optim.kernels.dispatch import resolve_backend
 from nemo_optim.kernels.interface import StepDecision
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.state_dicts import FORMAT_VERSION
 from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.model import default_data_group

@@ -11,18 +11,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from nemo_optim.diagnostics import name_of, naming_errors, params_of
+from nemo_optim.diagnostics import name_of, naming_errors
 from nemo_optim.grads.base import GradList, check_norm_type
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.grads.sharded import ShardedGrads
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import StepDecision
+from nemo_optim.optimizer_utils import Params, params_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard, stepping
 from nemo_optim.optimizers.hyperparameters import hyperparam_table
 from nemo_optim.optimizers.masters import MasterPolicy
 from nemo_optim.optimizers.sharded import options, state_dicts
-from nemo_optim.optimizers.sharded.apex import ApexInterface, Params
+from nemo_optim.optimizers.sharded.apex import ApexInterface
 from nemo_optim.optimizers.sharded.options import DType
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.sharded.view import StateView

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import GradList, check_norm_type
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import Batch, StepDecision, is_capturing
 from nemo_optim.kernels.metadata import metadata_of
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.hyperparameters import hyperparam_table

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import GradList, check_norm_type
 from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.checks import check_gradient, check_weight
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import StepDecision, is_capturing
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up
@@ -43,6 +44,9 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         backend: The backend that measures the norm.
     """
 
+    _device: torch.device | None = None
+    """Where the weights were at the last step. A released pickle does not say."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -65,6 +69,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
         self.optimizer, self.grads = optimizer, LocalGrads(self, max_norm, Kernels(backend), parallelism)
         self._masters: dict[Tensor, Tensor] = {}
+        self._device = self.grads.device
         for group in self.param_groups:
             self._check_group(group)
         # Optimizer.__init__ would add the groups again. This sets up its hooks and nothing else.
@@ -113,6 +118,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         if decision.found_inf:
             return
         proxies = {}
+        self._follow_weights()
         for param, grad in zip(found.params, found.tensors, strict=True):
             proxies[param] = self._current_master(param).detach().requires_grad_()
             proxies[param].grad = grad.float() * decision.grad_scale.to(grad.device)
@@ -131,6 +137,13 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
     def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
         halves = [param for param, form in master_forms.items() if form and param.dtype in _HALF_DTYPES]
         return [StateShard(p, 0, None, {"master": self._current_master(p).view(-1)}) for p in halves]
+
+    def _follow_weights(self) -> None:
+        """Move the state along if the model has moved to another device, as our Adams do."""
+        before, self._device = self._device, self.grads.device
+        for param in params_of(self) if before not in (None, self._device) else ():
+            state = self.state.get(param, {})
+            state |= {k: v.to(param.device) for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
 
     def _current_master(self, param: Tensor) -> Tensor:
         """Return a weight's fp32 master, refreshed if the user has edited the weight."""

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.grads import grads_of
 from nemo_optim.grads.base import reciprocal
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel.model import check_group, collective_device, group_size, is_distributed
 from nemo_optim.scaling.grad_scaler import GradScaler
 

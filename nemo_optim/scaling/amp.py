@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.grads import grads_of
 from nemo_optim.grads.base import Grads, LossScale, reciprocal
+from nemo_optim.optimizer_utils import params_of
 
 
 def check_scaler(scaler: object) -> None:

@@ -8,25 +8,22 @@ what it has prepared either, so this file reads its private ones.
 import gc
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from accelerate import Accelerator
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.integrations.accelerate import checkpoints, ddp
 from nemo_optim.integrations.accelerate.data import DataParallelBatches
-from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.optimizer_utils import Params, as_list, layers_of, params_of
 from nemo_optim.parallel.model import group_size
 from nemo_optim.scaling import amp
 
-Params = Tensor | Iterable[Tensor]
 WRAPPED_ALREADY = "This optimizer is wrapped already. Wrap it once, before accelerator.prepare"
 
 
@@ -47,7 +44,7 @@ class PreparedByOneAccelerator:
 def install(accelerator: Accelerator, wrapper: Any, scaler: object) -> None:
     """Check a new wrapper against what the accelerator has already prepared, then register it there."""
     others = accelerator._optimizers
-    if any({*_layers(wrapper)} & {*_layers(other)} for other in others):
+    if any({*layers_of(wrapper)} & {*layers_of(other)} for other in others):
         raise ValueError(WRAPPED_ALREADY)
     if scaler is not None and others and scaler is not accelerator.scaler:
         raise ValueError("All of an accelerator's optimizers share one scaler. Pass it with the first")
@@ -66,22 +63,13 @@ def install(accelerator: Accelerator, wrapper: Any, scaler: object) -> None:
     others.append(wrapper)
 
 
-def _layers(optimizer: Any) -> list[Optimizer]:
-    """List an optimizer and those that it wraps."""
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(_layers(inner) if isinstance(inner, Optimizer) else [])]
-
-
 class _Accelerator(DataParallelBatches):
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         # free_memory() forgets the wrappers, and a model that comes first must know about them.
         for wrapper in ddp.wrappers(args):
             self.prepare_optimizer(wrapper)
             _check_trainer(self, wrapper)
-        prepared = super().prepare(*args, **kwargs)
-        for wrapper in self._wrappers:
-            _move_state(wrapper.optimizer)
-        return prepared
+        return super().prepare(*args, **kwargs)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         optimizer = self._wrapper_of(optimizer) or optimizer
@@ -123,7 +111,7 @@ class _Accelerator(DataParallelBatches):
 
     def clip_grad_norm_(self, parameters: Params, max_norm: float, norm_type: float = 2) -> Tensor:
         """Request the clip, and return the unscaled norm. An accumulation step returns the last step's."""
-        params = _listed(parameters)
+        params = as_list(parameters)
         owners = [optimizer for optimizer in self._optimizers if ddp.trains(optimizer, params)]
         if not ddp.wrappers(owners):
             with self._without_wrappers():
@@ -137,7 +125,7 @@ class _Accelerator(DataParallelBatches):
         return owners[0].window.norm(self.scaler) if self.sync_gradients else owners[0].grad_norm
 
     def clip_grad_value_(self, parameters: Params, clip_value: float) -> None:
-        params = _listed(parameters)
+        params = as_list(parameters)
         owners = [wrapper for wrapper in self._wrappers if ddp.trains(wrapper, params)]
         if owners and not self.sync_gradients:
             return
@@ -176,7 +164,7 @@ class _Accelerator(DataParallelBatches):
             return super().load_state(input_dir, *args, **kwargs)
 
     def _wrapper_of(self, optimizer: object) -> Any:
-        return next((wrapper for wrapper in self._wrappers if optimizer in _layers(wrapper)), None)
+        return next((wrapper for wrapper in self._wrappers if optimizer in layers_of(wrapper)), None)
 
     def update_scale(self, only_if_all_stepped: bool = False) -> None:
         """Update the loss scale if any of our optimizers has stepped since the last update.
@@ -203,10 +191,6 @@ class _Accelerator(DataParallelBatches):
             self._optimizers = optimizers
 
 
-def _listed(parameters: Params) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
-
-
 def _check_trainer(accelerator: Accelerator, wrapper: Any) -> None:
     """Refuse state that Transformers' Trainer would hang on, or lose, at its first checkpoint."""
     groups, module = wrapper.groups, sys.modules.get("transformers.trainer")
@@ -221,13 +205,3 @@ def _check_trainer(accelerator: Accelerator, wrapper: Any) -> None:
             "Transformers' Trainer saves from its first rank alone, which holds only a part of this state. "
             "Use MegatronFusedAdam on a whole model, or a loop of your own with accelerator.save_state"
         )
-
-
-def _move_state(optimizer: Optimizer) -> None:
-    """Move a torch optimizer's state to its weights' device, by reloading it: torch has no other way."""
-    if isinstance(optimizer, MixedPrecisionOptimizer) and any(
-        torch.is_tensor(value) and value.dim() and value.device != param.device
-        for param, state in optimizer.state.items()
-        for value in (state.values() if torch.is_tensor(param) else ())
-    ):
-        optimizer.load_state_dict(optimizer.state_dict())

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.integrations.accelerate.groups import ProcessGroups
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel.data import DataParallelism, Sharding
 from nemo_optim.parallel.model import group_members
 
@@ -22,7 +22,7 @@ def wrappers(objects: Iterable[Any]) -> list[Any]:
 
 
 def trains(optimizer: Any, params: Iterable[Tensor]) -> bool:
-    return not _params_of([optimizer]).isdisjoint(params)
+    return not set(params_of(optimizer)).isdisjoint(params)
 
 
 def prepare(
@@ -44,7 +44,7 @@ def prepare(
     groups = [wrapper.groups for wrapper in owners]
     fresh = not getattr(model, "_is_accelerate_prepared", False)  # one that was evaluated first gets no DDP
     asked = fresh and accelerator.ddp_handler is not None
-    shared = fresh and not _trainable(model) <= _params_of(owners)
+    shared = fresh and not {p for p in model.parameters() if p.requires_grad} <= set(params_of(*owners))
     if (asked or shared) and not any(_rules_out_ddp(each) or each.splits_model for each in groups):
         prepared = prepare_model(False)
         if accelerator.distributed_type != DistributedType.XLA:  # where Accelerate uses no DDP
@@ -90,7 +90,7 @@ def follow_earlier_models(accelerator: Accelerator, models: list[Module], wrappe
 def check_others_are_reduced(prepared: list[Module], optimizers: list[Any], *without_ddp: Module) -> None:
     """Refuse Accelerate's own wrapper where there is no DDP, or where the ranks' models differ."""
     ours = wrappers(optimizers)
-    others = _params_of(optimizer for optimizer in optimizers if optimizer not in ours)
+    others = set(params_of(*(optimizer for optimizer in optimizers if optimizer not in ours)))
     models = [*without_ddp, *(model for model in prepared if _NO_DDP in vars(model))]
     split = any(wrapper.groups.splits_model for wrapper in ours)
     if (others and split) or any(not others.isdisjoint(model.parameters()) for model in models):
@@ -121,11 +121,3 @@ def _rules_out_ddp(groups: ProcessGroups) -> bool:
 
 def _find_ddp(model: Module) -> DistributedDataParallel | None:
     return next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
-
-
-def _trainable(model: Module) -> set[Tensor]:
-    return {param for param in model.parameters() if param.requires_grad}
-
-
-def _params_of(optimizers: Iterable[Any]) -> set[Tensor]:
-    return {param for each in optimizers for param in params_of(each)}

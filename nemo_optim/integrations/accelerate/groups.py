@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.grads.sharded import ShardedGrads
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.base import ClippingOptimizer
 from nemo_optim.parallel.gradients import is_sequence_parallel
 from nemo_optim.parallel.model import (

@@ -1,6 +1,6 @@
 """The optimizer wrapper that reduces, clips and applies the gradients when accumulation ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -11,12 +11,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import LastStep, check_norm_type
 from nemo_optim.integrations.accelerate import accelerator as extension
 from nemo_optim.integrations.accelerate.checkpoints import PLACEHOLDER
 from nemo_optim.integrations.accelerate.groups import find_groups
 from nemo_optim.integrations.accelerate.window import Window
+from nemo_optim.optimizer_utils import Params, as_list, params_of
 from nemo_optim.optimizers.base import ClippingOptimizer, run_closure
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.parallel.buffers import broadcast_buffers
@@ -104,12 +105,10 @@ class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimi
             import_module("torch_xla").sync()  # or the read would run the step's graph an extra time
         return bool(self.last_step.skipped)
 
-    def prepare_clip_grad_norm(
-        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
-    ) -> None:
+    def prepare_clip_grad_norm(self, parameters: Params, max_norm: float, norm_type: float = 2) -> None:
         """Have the next real step clip, once. If several limits are requested, the smallest applies."""
         check_norm_type(norm_type)
-        given = {parameters} if isinstance(parameters, Tensor) else set(parameters)
+        given = set(as_list(parameters))
         own = [param for param in params_of(self) if param.requires_grad]
         if missing := [param for param in own if param not in given]:
             replaced = any(param.requires_grad for param in given - set(own))

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.integrations.accelerate.groups import ProcessGroups
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
 from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
 from nemo_optim.parallel.model import group_rank, group_size

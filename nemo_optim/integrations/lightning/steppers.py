@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import params_of
 from nemo_optim.grads import grads_of
 from nemo_optim.grads.sharded import ShardedGrads
+from nemo_optim.optimizer_utils import layers_of, params_of
 from nemo_optim.optimizers.base import ClippingOptimizer
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 
@@ -21,15 +21,9 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
 
 
-def find_ours(optimizer: Optimizer | None) -> ClippingOptimizer | None:
+def find_ours(optimizer: Optimizer) -> ClippingOptimizer | None:
     """Find this package's optimizer, perhaps inside a wrapper such as that of NeMo's EMA callback."""
-    while optimizer is not None and not isinstance(optimizer, ClippingOptimizer):
-        optimizer = _inside(optimizer)
-    return optimizer
-
-
-def _inside(optimizer: Optimizer) -> Optimizer | None:
-    return next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
+    return next((each for each in layers_of(optimizer) if isinstance(each, ClippingOptimizer)), None)
 
 
 class _Skip(Exception):
@@ -49,7 +43,7 @@ class Stepper:
         if self._ours is None and any(
             p.dtype in (torch.float16, torch.bfloat16) for p in params_of(optimizer)
         ):
-            if _inside(optimizer) is not None or isinstance(optimizer, torch.optim.LBFGS):
+            if len(layers_of(optimizer)) > 1 or isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError(
                     f"{type(optimizer).__name__} cannot be given the fp32 masters that 16-bit weights need. "
                     "Use a mixed precision, or put MixedPrecisionOptimizer around the innermost optimizer"

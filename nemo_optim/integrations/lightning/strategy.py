@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from nemo_optim.checkpoint import folders
 from nemo_optim.checkpoint.dcp import check_files
-from nemo_optim.diagnostics import params_of
 from nemo_optim.integrations.lightning.files import MAIN, find_folder, local_path, main_file, nemo_name
 from nemo_optim.integrations.lightning.precision import FusedPrecision
 from nemo_optim.integrations.lightning.steppers import find_ours, unwrap
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.sharded import chunks as sharded
 from nemo_optim.parallel.buffers import broadcast_buffers

@@ -4,7 +4,7 @@ Each is a thin layer over the optimizer's gradients. docs/apex.md lists the diff
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
@@ -13,15 +13,14 @@ from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import check_max_norm, check_norm_type
 from nemo_optim.grads.sharded import ShardedGrads
+from nemo_optim.optimizer_utils import Params, as_list, params_of
 from nemo_optim.optimizers.sharded.options import DType, read_dtype
 from nemo_optim.parallel.gradients import attach_main_grad
 from nemo_optim.parallel.model import group_rank, group_size
 from nemo_optim.scaling import amp
-
-Params = Tensor | Iterable[Tensor]
 
 
 class ApexInterface(Optimizer):
@@ -146,7 +145,7 @@ class ApexInterface(Optimizer):
                 )
 
     def _own(self, params: Params) -> list[Tensor]:
-        params, known = [params] if isinstance(params, Tensor) else list(params), set(params_of(self))
+        params, known = as_list(params), set(params_of(self))
         if unknown := [param for param in params if param not in known and param.requires_grad]:
             raise ValueError(f"{name_of(self, unknown[0])} is not one of this optimizer's parameters")
         return params

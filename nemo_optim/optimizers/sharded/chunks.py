@@ -13,7 +13,8 @@ import torch
 from torch.optim import Optimizer
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
-from nemo_optim.diagnostics import name_of, params_of
+from nemo_optim.diagnostics import name_of
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers import state_dicts
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard

@@ -5,6 +5,7 @@ import time
 import warnings
 from functools import wraps
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,15 +34,22 @@ def swarm(nursery):
     print(nursery.kill_peers())  # hivemind only logs what fails in the background
 
 
+class OracleMismatchError(AssertionError):
+    """A peer's norm, moments or weights are not the oracle's."""
+
+
 def despite_lost_messages(test):
-    """On a busy machine hivemind can lose part of a round, even on loopback. Only then, start again."""
+    """Start again if the oracle disagrees and hivemind has logged that it lost part of a round.
+
+    That can happen on a busy machine, even on loopback. Any other failure ends the test at once.
+    """
 
     @wraps(test)
     def attempts(swarm, **arguments):
         for _ in range(2):
             try:
                 return test(swarm, **arguments)
-            except AssertionError:
+            except OracleMismatchError:
                 print(log := swarm.kill_peers())
                 if not re.search(r"(Averaging|Reducer): received [\d.]+%", log):
                     raise
@@ -77,16 +85,18 @@ class Reference:
         self.oracle.step(gradient=dict(zip(self.params, grads, strict=True)).get)
 
     def check(self, found):
-        if found["last_step"]:
-            close(found["last_step"][0], self.oracle.norm)
+        pairs = [(found["last_step"][0], self.oracle.norm)] if found["last_step"] else []
         for index, copy in enumerate(self.oracle.copies.values()):
             state, expected = found["state"][index], self.oracle.adam.state[copy]
             assert float(state["step"]) == float(expected["step"])
-            close(state["exp_avg"], expected["exp_avg"])
-            close(state["exp_avg_sq"], expected["exp_avg_sq"])
             master, weight = master_of(found["stepped"][index], state), found["model"][index]
-            close(master, copy)
             assert_same(weight, master.to(weight.dtype))
+            pairs += [(master, copy), *((state[key], expected[key]) for key in ("exp_avg", "exp_avg_sq"))]
+        try:
+            for pair in pairs:
+                close(*pair)
+        except AssertionError as error:
+            raise OracleMismatchError(*error.args) from error
 
 
 def form_swarm(peers, reference, **options):
@@ -118,6 +128,28 @@ def end_window(peers, windows, reference):
     samples = [len(windows[0]) + 1, len(windows[1]) + 5]
     reference.step([[*window, end] for window, end in zip(windows, last, strict=True)], samples)
     return progress
+
+
+@pytest.mark.filterwarnings("ignore:hivemind lost a message")
+@pytest.mark.parametrize(
+    ("error", "log", "attempts"),
+    [
+        (OracleMismatchError, "Averaging: received 50.0%", 3),
+        (OracleMismatchError, "", 1),
+        (AssertionError, "Averaging: received 50.0%", 1),
+    ],
+)
+def test_only_a_mismatch_after_a_lost_message_is_tried_again(error, log, attempts):
+    calls = []
+
+    @despite_lost_messages
+    def failing(swarm):
+        calls.append(swarm)
+        raise error
+
+    with pytest.raises(error):
+        failing(SimpleNamespace(kill_peers=lambda: log))
+    assert len(calls) == attempts
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -93,7 +93,7 @@ def check_against_one_process(results, expected, tolerance):
 @pytest.mark.parametrize(
     "layout",
     [
-        TP_PP,  # First, so that all four ranks import NeMo side by side.
+        TP_PP,
         TP_DP,
         PP_DP,
         Layout(data=2),
@@ -103,7 +103,7 @@ def check_against_one_process(results, expected, tolerance):
         Layout(pipeline=2),
         pytest.param(Layout(tensor=2, pipeline=2, data=2), marks=many_ranks),
         # The order of a sum matters from three terms on, so only these can part the tied embedding's copies.
-        pytest.param(Layout(pipeline=2, data=3), marks=many_ranks),
+        Layout(pipeline=2, data=3),
         pytest.param(Layout(tensor=2, pipeline=2, data=3, sequence=True), marks=many_ranks),
     ],
     ids=str,

@@ -4,20 +4,32 @@ BIN := .venv/bin
 READY := .venv/.ready
 XLA := .venv-xla
 
-.PHONY: train test lint format setup xla
+.PHONY: train test test-quick lint style types pytest format setup xla
 
 # Settings go in ARGS: make train ARGS="optim=adamw trainer.max_steps=100"
 train: setup
 	$(BIN)/python train.py $(ARGS)
 
-test: lint
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+# mypy uses one core, so it runs beside the tests.
+test: style
+	$(MAKE) --no-print-directory -j 2 types pytest
 
-lint: setup
+test-quick:
+	$(MAKE) --no-print-directory test ARGS="-m 'not slow'"
+
+# The tests start hundreds of processes, which share the bytecode that the first one writes.
+pytest: setup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+lint: style types
+
+style: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+types: setup
+	$(BIN)/mypy
 
 format: setup
 	$(BIN)/ruff check --fix .

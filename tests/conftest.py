@@ -1,22 +1,37 @@
 """Fixtures that run one test on every back end. Those on a GPU carry the `gpu` mark."""
 
+import gc
 import os
+import runpy
 from importlib.util import find_spec
+from pathlib import Path
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin on the other tests' cores
 
 import pytest
 import torch
 
+from tests.support.numba_lock import compile_in_turns
 from tests.support.ranks import Ranks
+from tests.support.scheduling import needs_frameworks, schedule
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.targets import Target
+
+STARTUP = str(Path(__file__).parent / "support/startup")
+runpy.run_path(f"{STARTUP}/sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+compile_in_turns()
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
 INTERPRETS = not HAS_GPU and bool(find_spec("triton") or os.environ.get("CI"))
+if INTERPRETS:
+    from tests.support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
+
 NOT_INTERPRETED = "Triton is interpreted only where it is installed and there is no GPU"
 INTERPRETED = pytest.param(
     Target("triton", "cpu"), marks=pytest.mark.skipif(not INTERPRETS, reason=NOT_INTERPRETED)
@@ -60,8 +75,8 @@ def cuda():
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    pool = Ranks()
+def ranks(request):
+    pool = Ranks(frameworks=needs_frameworks(request.session.items))
     yield pool
     pool.close()
 
@@ -78,6 +93,19 @@ def _seeded():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulated: runs on the simulated CUDA device, and needs no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
+def pytest_collection_modifyitems(items):
+    schedule(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections then pass over all that has been imported.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report leaks at exit
 
 
 def pytest_runtest_setup(item):

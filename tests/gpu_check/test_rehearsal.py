@@ -9,6 +9,7 @@ from scripts.gpu_check.benchmark import judge
 from scripts.gpu_check.context import CheckError, Context
 from scripts.gpu_check.stages import STAGES
 
+pytestmark = pytest.mark.slow
 TRAINING = [
     "megatron_fused_adam: stopped by SIGTERM after step 1 and resumed",
     "distributed_fused_adam: stopped by SIGTERM after step 1 and resumed",

@@ -11,6 +11,7 @@ from scripts.gpu_check import __main__ as command
 from scripts.gpu_check.report import Report
 from scripts.gpu_check.stages import STAGES, Stage
 
+pytestmark = pytest.mark.slow
 NAMES = ["raises", "crashes", "hangs", "fails_in_part", "reads_the_report", "passes"]
 SAMPLES = [
     Stage(name, f"tests.gpu_check.sample_stages:{name}", 5 if name == "hangs" else 120, "") for name in NAMES

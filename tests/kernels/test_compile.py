@@ -12,6 +12,7 @@ import pytest
 from nemo_optim.kernels.checks import FLOATS
 from tests.kernels.variants import VARIANTS, name
 
+pytestmark = pytest.mark.slow
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 
 

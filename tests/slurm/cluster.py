@@ -87,7 +87,7 @@ class Cluster:
             "SLURM_CONF": str(folder / "slurm.conf"),
             "TMPDIR": str(folder / "tmp"),
             "PYTHON": sys.executable,
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": f"{ROOT}:{os.environ['PYTHONPATH']}",
             "CUDA_VISIBLE_DEVICES": "",
         }
         with self.log.open("w") as log:

@@ -1,16 +1,19 @@
 """Real processes over gloo, on loopback, that are reused from test to test."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import sys
 import tempfile
 import traceback
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,11 +21,19 @@ from nemo_optim.parallel.network import loopback
 from tests.support.simulated_cuda import simulated_cuda
 
 PATIENCE = 240
+ROOT = Path(__file__).parents[2]
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, frameworks):
+        """Ranks are forked from a server that has imported torch, and with `frameworks` also NeMo."""
         self._workers = []
+        # On a GPU, an import may initialize CUDA, which a forked process could then not use.
+        if not torch.cuda.is_available():
+            modules = ["kernels", "frameworks"] if frameworks else ["kernels"]
+            forkserver.set_forkserver_preload([f"tests.support.preload.{name}" for name in modules])
+        with chdir(ROOT):  # The server imports from its working directory, and ignores our `sys.path`.
+            forkserver.ensure_running()
 
     def run(self, size, function, *args, backend="gloo"):
         """Call a module-level function on each rank of a new world. Returns the results in order of rank."""
@@ -33,7 +44,7 @@ class Ranks:
         return self._run(size, function, args, backend, simulated=True)
 
     def _run(self, size, function, args, backend, simulated):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         while len(self._workers) < size:
             near, far = context.Pipe()
             process = context.Process(target=_serve, args=(far,))
@@ -67,6 +78,8 @@ class Ranks:
 def _serve(pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback()
     torch.set_num_threads(1)
+    np.random.seed()  # or all ranks would draw the same numbers
+    gc.freeze()  # or the collector would copy all of the server's pages
     while True:
         try:
             job = pipe.recv_bytes()

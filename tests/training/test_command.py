@@ -38,6 +38,7 @@ def test_answers_before_the_slow_imports(tmp_path, argument, code, expected):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_trains_on_two_ranks_with_a_progress_bar_and_no_noise(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("nemo_optim", "conf"):
@@ -57,7 +58,7 @@ def test_an_installed_wheel_trains_on_two_ranks_with_a_progress_bar_and_no_noise
     termios.tcsetwinsize(terminal, (24, 160))
     command = [site / "bin/nemo-optim-train", "trainer.max_steps=5", "trainer.precision=32"]
     command += ["trainer.accelerator=cpu", "trainer.devices=2", "model.pipeline_model_parallel_size=2"]
-    environment = {**os.environ, "PYTHONPATH": str(site)}
+    environment = {**os.environ, "PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=terminal, stderr=terminal) as run:
         os.close(terminal)
         shown = b""

@@ -131,6 +131,7 @@ def test_a_run_that_never_took_a_step_does_not_count_as_finished(job):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     """Real kills of the launcher and of a rank. No rank and no lock may be left behind."""
     command = [sys.executable, "-m", "scripts.soak", "--kills", "2", "--folder", tmp_path / "soak"]

@@ -3,7 +3,7 @@
 `scaling/amp.py` does the same for torch's loss scaler.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -43,3 +43,7 @@ def group_timeout(group: Any) -> timedelta:
 
 def broadcast_coalesced(group: ProcessGroup, tensors: list[Tensor], bucket_bytes: int) -> None:
     dist._broadcast_coalesced(group, tensors, bucket_bytes, 0)
+
+
+def names_ignored_by_ddp(model: torch.nn.Module) -> Container[str]:
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", ())

@@ -102,7 +102,7 @@ def read_chunks(folder: Path, metadata: Metadata, chunks: list[Chunk]) -> None:
             or saved.size != tuple(chunk.global_shape)
             or sum(r.lengths.numel() for r in found) != chunk.data.numel()
         ):
-            raise ConfigError(f"{folder} holds no whole {chunk.key} of shape {tuple(chunk.global_shape)}.")
+            raise ConfigError(f"{folder} has no complete {chunk.key} of shape {tuple(chunk.global_shape)}.")
         requests += [replace(request, dest_index=MetadataIndex(chunk.key, index=number)) for request in found]
     reader = dcp.FileSystemReader(folder)
     reader.set_up_storage_reader(metadata, is_coordinator=False)

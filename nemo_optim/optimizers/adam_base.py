@@ -40,14 +40,12 @@ class AdamBase(ClippingOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        try:
-            check_settings(param_group)
-            self._check_group(param_group)
-        except ValueError:
-            self.param_groups.pop()
-            raise
         param_group["betas"] = tuple(param_group["betas"])  # weights_only=True refuses OmegaConf's lists
         self._mirror_groups()
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_settings(group)
+        super()._check_group(group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -118,6 +118,10 @@ class ClippingOptimizer(Optimizer):
         """The backend in use on the first parameter's device."""
         return resolve_backend(self.grads.kernels.backend, self.grads.device)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._accept_last_group()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
         super().zero_grad(set_to_none)
@@ -165,6 +169,13 @@ class ClippingOptimizer(Optimizer):
         if settings:
             self.grads = LocalGrads(self, *settings)
             self.last_step = last_step
+
+    def _accept_last_group(self) -> None:
+        try:
+            self._check_group(self.param_groups[-1])
+        except ValueError:
+            self.param_groups.pop()
+            raise
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Refuse a group, already in `param_groups`, that cannot be stepped."""

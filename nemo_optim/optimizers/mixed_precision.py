@@ -101,11 +101,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
-        try:
-            self._check_group(self.param_groups[-1])
-        except ValueError:
-            self.param_groups.pop()
-            raise
+        self._accept_last_group()
 
     def before_step(self) -> None:
         if is_capturing(self.grads.device):

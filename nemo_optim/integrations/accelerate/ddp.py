@@ -1,4 +1,7 @@
-"""Makes sure that exactly one party averages each gradient: DDP, the wrapper, or a sharded optimizer."""
+"""Makes sure that exactly one party averages each gradient: DDP, the wrapper, or a sharded optimizer.
+
+It reads `_is_accelerate_prepared`, as do `data.py` and `accelerator.py`: Accelerate has no public way to ask.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,6 +16,7 @@ from nemo_optim.integrations.accelerate.groups import ProcessGroups
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel.data import DataParallelism, Sharding
 from nemo_optim.parallel.model import group_members
+from nemo_optim.torch_internals import names_ignored_by_ddp
 
 _NO_DDP = "_prepared_without_ddp"
 
@@ -111,7 +115,7 @@ def _follow(wrapper: Any, model: Module, ddp: DistributedDataParallel | None) ->
             f"The model is wrapped in DDP, which would {harm}. Start from a new model, build "
             "AcceleratedOptimizer before accelerator.prepare, and add no DDP of your own"
         )
-    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = names_ignored_by_ddp(model)
     groups.under_ddp |= {p for name, p in model.named_parameters() if p.requires_grad and name not in ignored}
 
 

@@ -4,13 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.registry import OPTIMIZERS
 from nemo_optim.training.config.keys import flatten
 from nemo_optim.training.config.schema import PRECISIONS, Config
 from nemo_optim.training.data.raw_corpus import is_raw
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
+_SAME_STATE = {"megatron_fused_adam", "distributed_fused_adam"}
+"""The optimizers that can resume from each other's checkpoints, at any layout."""
 _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
     *("model.seed", "data.val_fraction"),  # either would change which samples come next
@@ -31,7 +32,7 @@ def check_compatible(
     """Raise `ConfigError` if this run cannot resume from a checkpoint. Else list the changed settings."""
     old, new = flatten(manifest["config"]), flatten(asdict(config))
     old = flatten(asdict(Config())) | old  # a setting that is newer than the checkpoint
-    ours = {old["optim.name"], new["optim.name"]} <= OPTIMIZERS.keys()
+    ours = {old["optim.name"], new["optim.name"]} <= _SAME_STATE
     fixed = list(_FIXED)
     if not ours and old["optim.name"] != new["optim.name"]:
         fixed.append("optim.name")

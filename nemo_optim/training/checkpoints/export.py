@@ -1,5 +1,6 @@
 """Exports a checkpoint as a Transformers folder, in one process."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -85,6 +86,8 @@ def _write(checkpoint: Path, manifest: dict[str, Any], folder: Path) -> int:
     model.load_state_dict({"lm_head.weight": weights["transformer.wte.weight"]} | weights, assign=True)
     model.tie_weights()
     model.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
+        shutil.copymode(folder / "config.json", file)
     return sum(tensor.numel() for tensor in weights.values())
 
 

@@ -4,8 +4,8 @@ import itertools
 import os
 import socket
 from pathlib import Path
+from typing import TextIO
 
-from filelock import BaseFileLock, FileLock, Timeout
 from omegaconf import OmegaConf
 
 from nemo_optim.checkpoint.atomic import creating_folder, replace_text
@@ -15,6 +15,7 @@ from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.launch.locks import lock_file
 
 _KEY = "exp_manager.explicit_log_dir"
 _UNWRITABLE = "cannot write {file}: {reason}. Set " + _KEY + " to a folder that you can write to."
@@ -26,7 +27,9 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: BaseFileLock | None = None
+        self._lock: TextIO | None = None
+        self._claimed = False
+        """Whether the folder is ours, with a lock or on a file system that has none."""
 
     def lock_if_present(self) -> None:
         if self.path.is_dir():
@@ -36,7 +39,7 @@ class RunFolder:
         """Create the folder, and write the config and tokenizer. Returns banner rows for what was moved."""
         store, rows = CheckpointStore(self.path), []
         with file_errors(_UNWRITABLE, self.path):
-            if self._lock is None:
+            if not self._claimed:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._acquire()
                 if (self.path / METRICS).exists():
@@ -53,16 +56,18 @@ class RunFolder:
 
     def close(self) -> None:
         if self._lock is not None:
-            self._lock.release()
+            self._lock.close()
 
     def _acquire(self) -> None:
         path = self.path / ".lock"
         with file_errors(_UNWRITABLE, path):
             path.open("a").close()
-        self._lock = FileLock(path, fallback_to_soft=False, on_acquired=_write_holder)
+        self._claimed = True
         try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
+            self._lock = lock_file(path, wait=False)
+            self._lock.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=self._lock, flush=True)
+        except BlockingIOError:
             holder = path.read_text().strip() or "starting"
             raise ConfigError(
                 f"{self.path} is in use by a live job ({holder}). Stop that one, or set {_KEY}."
@@ -86,8 +91,3 @@ class RunFolder:
 
     def _unused_name(self, prefix: str) -> Path:
         return next(path for n in itertools.count(1) if not (path := self.path / f"{prefix}{n}").exists())
-
-
-def _write_holder(descriptor: int) -> None:
-    os.ftruncate(descriptor, 0)
-    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())

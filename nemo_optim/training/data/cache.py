@@ -11,18 +11,18 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from nemo_optim.checkpoint.atomic import creating_folder, replacing
 from nemo_optim.training.data.splits import UNREADABLE
 from nemo_optim.training.errors import file_errors
+from nemo_optim.training.launch.locks import lock_file
 
 Metadata = dict[str, Any]
 
@@ -132,18 +132,18 @@ def _read_if_complete(folder: Path) -> Metadata | None:
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
     """Lock out this node's other processes if the file system allows it, and yield whether it does."""
-    lock = FileLock(path.with_suffix(".lock"), fallback_to_soft=False)
-    with suppress(OSError):
-        try:
-            lock.acquire(timeout=_QUIET_WAIT_SECONDS)
-        except Timeout:
-            if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
-                print(f"waiting for another process to prepare the data: {lock.lock_file}", file=sys.stderr)
-            lock.acquire()
+    lock, notice = path.with_suffix(".lock"), "waiting for another process to prepare the data:"
+    timer = threading.Timer(_QUIET_WAIT_SECONDS, print, [notice, lock], {"file": sys.stderr})
+    if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+        timer.start()
     try:
-        yield lock.is_locked
+        file = lock_file(lock)
+    except OSError:
+        file = None
     finally:
-        lock.release()
+        timer.cancel()
+    with file or nullcontext():
+        yield file is not None
 
 
 def _draft_name(folder: Path) -> str:

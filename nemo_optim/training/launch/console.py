@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.launch.locks import lock_file
 from nemo_optim.training.launch.world import srun_step
 
 
@@ -60,7 +60,7 @@ def first_to_print(topic: str) -> Iterator[bool]:
         yield True
         return
     marker = folder / hashlib.sha256(topic.encode(errors="replace")).hexdigest()
-    with FileLock(marker.with_suffix(".lock"), fallback_to_soft=False):
+    with lock_file(marker.with_suffix(".lock")):
         yield not marker.exists()
         marker.touch()
 

@@ -126,6 +126,7 @@ def test_a_padded_vocabulary_resumes_at_another_layout_without_the_weights_it_ca
 def test_a_model_from_scratch_exports_its_masters_and_a_tokenizer(train, tmp_path):
     run = train("trainer.precision=bf16")
     assert command(["export", str(newest(run.folder)), str(tmp_path / "new/out")]) == 0
+    assert len({file.stat().st_mode for file in (tmp_path / "new/out").iterdir()}) == 1
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "new/out")
     saved, name = tensors(newest(run.folder)), "embedding.word_embeddings.weight"
     master = master_of(saved[f"weight/{name}"], {"remainder": saved[f"remainder/{name}"]})

@@ -18,14 +18,14 @@ def main() -> None:
     step, ranks = table_under("The whole step")[:3], table_under("Several ranks")
     panels = {
         "One step, ms": [(row[1], row[2], row[3]) for row in step],
-        "Two ranks: reduce, step, gather, ms": [
-            (name, ranks[0][column], ranks[2][column]) for name, column in (("bf16", 1), ("fp32", 3))
+        "Two ranks, whole fp32 training step, ms": [
+            (name, ranks[0][1], ranks[row][1]) for row, name in enumerate(("DDP", "ZeRO-1", "FSDP2"), 1)
         ],
         "Bytes per parameter": [(row[1], *row[7].split(",")) for row in step],
     }
     figure = Figure(figsize=(10, 2.9), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for column, label, color in ((1, "nemo-optim", OURS), (2, "torch's best recipe", THEIRS)):
+        for column, label, color in ((1, "nemo-optim", OURS), (2, "torch", THEIRS)):
             places = [index + 0.38 * (column - 1.5) for index in range(len(rows))]
             bars = axes.bar(places, [float(row[column]) for row in rows], 0.36, color=color, label=label)
             axes.bar_label(bars, padding=2)

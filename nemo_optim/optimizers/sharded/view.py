@@ -37,7 +37,7 @@ class ShardedValue(Tensor):
             if name in _METADATA:
                 with without_subclass_overrides():
                     return func(*args, **kwargs or {})
-            if name in ("device", "is_cuda", "is_cpu"):
+            if name in ("device", "is_cuda", "is_cpu", "is_meta"):
                 return getattr(own.entry.param, name)
             if name in _MOVES:
                 return own

@@ -5,6 +5,7 @@ import triton
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from nemo_optim.kernels import dispatch
+from tests.support.interpreter import speed_up_interpreter
 from tests.support.simulated_cuda.state import current, location, suspended, thread
 
 
@@ -12,6 +13,7 @@ def install(patch):
     assert isinstance(triton.language.sum, InterpretedFunction), (
         "Triton was imported without TRITON_INTERPRET=1"
     )
+    speed_up_interpreter()
     interpret = GridExecutor.__call__
 
     def launch(executor, *args, **kwargs):

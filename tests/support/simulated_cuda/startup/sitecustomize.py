@@ -4,6 +4,7 @@ import os
 import traceback
 
 try:
+    import tests.support.startup.sitecustomize  # noqa: F401  This file hides that one from Python.
     from tests.support.simulated_cuda.command import simulate_until_exit
 
     simulate_until_exit()

@@ -1,4 +1,4 @@
-"""Fixtures that run one test on every back end. Those on a GPU carry the `gpu` mark."""
+"""Fixtures that run one test on every backend. Those on a GPU carry the `gpu` mark."""
 
 import gc
 import os
@@ -48,7 +48,7 @@ def target(request):
 
 @pytest.fixture(params=COMPILED, ids=str)
 def compiled(request):
-    """The back ends that work on raw addresses."""
+    """The backends that work on raw addresses."""
     return request.param
 
 

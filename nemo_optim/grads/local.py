@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from nemo_optim.grads.base import GradList, Grads
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.metadata import TensorList
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
 
@@ -41,7 +42,7 @@ class LocalGrads(Grads):
 
     def clear(self) -> None:
         """Zero each `main_grad` in place, as it belongs to a shared buffer."""
-        params = (param for group in self.optimizer.param_groups for param in group["params"])
+        params = params_of(self.optimizer)
         if main := [grad for param in params if (grad := getattr(param, "main_grad", None)) is not None]:
             torch._foreach_zero_(main)
 

@@ -14,7 +14,7 @@ _SAME_STATE = {"megatron_fused_adam", "distributed_fused_adam"}
 """The optimizers that can resume from each other's checkpoints, at any layout."""
 _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
-    *("model.seed", "data.val_fraction"),  # either would change which samples come next
+    *("model.seed", "data.val_fraction", "data.test_fraction"),  # each would change which samples come next
 )
 _FIXED_FOR_OTHERS = ("model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
 _FREE_FOR_OTHERS = ("lr", "betas", "eps", "weight_decay", "max_norm", "norm_type", "backend", "sched")

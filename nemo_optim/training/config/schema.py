@@ -1,5 +1,6 @@
 """Defines the settings of a run, with their types and defaults."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +31,13 @@ class TrainerConfig:
     reduce_grads: str = "auto"
     log_every_n_steps: int = 10
     val_check_interval: int = 100
-    limit_val_batches: int = 10
+    limit_val_batches: Any = 10  # An int counts global batches. A float is a fraction of the validation set.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.limit_val_batches, str):  # quoted, or from an environment variable
+            with suppress(ValueError):
+                text = self.limit_val_batches
+                self.limit_val_batches = float(text) if "." in text else int(text)
 
 
 @dataclass
@@ -53,9 +60,14 @@ class ModelConfig:
 @dataclass
 class DataConfig:
     path: Any = None  # A path, a list of them, or a blend. The data package checks it.
+    val_path: Any = None
     text_key: str | None = "text"
     tokenizer: str = "bytes"
     val_fraction: float = MISSING
+    test_fraction: float = 0.0
+    reset_attention_mask: bool = False
+    reset_position_ids: bool = False
+    eod_mask_loss: bool = False
     cache_dir: str | None = None
 
 

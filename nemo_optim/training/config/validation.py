@@ -11,6 +11,8 @@ ACCELERATORS = ("auto", "gpu", "cpu")
 REDUCE_GRADS = ("auto", "per_step", "per_micro_batch")
 # gloo and NCCL count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
 _TIMEOUT_MINUTES = (0.001, 30000)
+# Far above any real run's. They catch a typo that would otherwise keep a job silent for days.
+_MAX_BATCH_TOKENS, _MAX_VALIDATION_TOKENS = 2**30, 2**36
 
 
 def validate(config: Config) -> None:
@@ -18,7 +20,7 @@ def validate(config: Config) -> None:
     _check_trainer(config.trainer)
     _check_model(config.model)
     _check_optim(config.optim)
-    _require_fraction("data.val_fraction", config.data.val_fraction)
+    _check_data(config)
     _require_at_least(
         "checkpoint.every_n_steps", config.checkpoint.every_n_steps, 0, " (0 saves only at a stop)"
     )
@@ -42,7 +44,6 @@ def _check_trainer(trainer: TrainerConfig) -> None:
     _require_at_least("trainer.max_steps", trainer.max_steps, 0)
     for key in ("log_every_n_steps", "val_check_interval"):
         _require_at_least(f"trainer.{key}", getattr(trainer, key), 1)
-    _require_at_least("trainer.limit_val_batches", trainer.limit_val_batches, 0, " (0 turns validation off)")
     _require_limit("trainer.gradient_clip_val", trainer.gradient_clip_val)
     if trainer.reduce_grads not in REDUCE_GRADS:
         raise ConfigError(
@@ -80,6 +81,34 @@ def _check_model(model: ModelConfig) -> None:
                 f"model.{total_key}={total} is not a multiple of model.{part}={size}. "
                 f"Change one of them, for example model.{total_key}={-(-total // size) * size}."
             )
+
+
+def _check_data(config: Config) -> None:
+    data, model, limit = config.data, config.model, config.trainer.limit_val_batches
+    _require_fraction("data.val_fraction", data.val_fraction)
+    _require_fraction("data.test_fraction", data.test_fraction)
+    if data.val_fraction + data.test_fraction >= 1:
+        raise ConfigError(
+            f"data.val_fraction={data.val_fraction} and data.test_fraction={data.test_fraction} leave "
+            "nothing to train on. Lower one of them."
+        )
+    if (tokens := model.global_batch_size * model.seq_length) > _MAX_BATCH_TOKENS:
+        raise ConfigError(
+            f"model.global_batch_size={model.global_batch_size} and model.seq_length={model.seq_length} make "
+            f"one step {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. The batch size counts "
+            "samples per step, not tokens."
+        )
+    _require_at_least("trainer.limit_val_batches", limit, 0, " (0 turns validation off)")
+    if isinstance(limit, float) and limit > 1:
+        raise ConfigError(
+            f"trainer.limit_val_batches={limit} must be a whole number of batches, written without a point, "
+            "or a fraction of the validation set up to 1.0."
+        )
+    if limit * tokens > _MAX_VALIDATION_TOKENS:
+        raise ConfigError(
+            f"trainer.limit_val_batches={limit} makes one validation {limit * tokens:,} tokens, and the "
+            f"limit is {_MAX_VALIDATION_TOKENS:,}. For the whole validation set, give 1.0."
+        )
 
 
 def _check_optim(optim: dict[str, Any]) -> None:

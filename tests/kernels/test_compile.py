@@ -25,7 +25,7 @@ def reports():
         done = subprocess.run(
             [sys.executable, "-m", "tests.kernels.compile_for_gpus", target],
             cwd=Path(__file__).parents[2],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
+            env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
             capture_output=True,
             text=True,
         )

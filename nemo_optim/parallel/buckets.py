@@ -72,6 +72,10 @@ class Bucket:
         starts = [*(fragment.start for fragment in self.fragments[1:]), self.size]
         return [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
 
+    def split(self, own_slice: Tensor) -> list[Tensor]:
+        """Return a view of this rank's slice for each of its fragments."""
+        return [fragment.of_buffer(own_slice) for fragment in self.own]
+
     def fragments_of(self, rank: int) -> list[Fragment]:
         """Return the parts of the fragments that are in one rank's slice."""
         low, high, found = rank * self.width, (rank + 1) * self.width, []

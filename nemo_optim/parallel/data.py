@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from nemo_optim.parallel.agreement import all_gather, all_reduce_max
 from nemo_optim.parallel.model import (
     ModelParallelism,
     NormScope,
@@ -75,7 +76,7 @@ class DataParallelism:
             shared = process_group if distributed_process_group is None else distributed_process_group
             return cls(process_group, _checked(Sharding(shared, redundant_process_group), process_group))
         if distribute_within_nodes and group_size(process_group) > 1:
-            return cls(process_group, _split(process_group, _gather(socket.gethostname(), process_group)))
+            return cls(process_group, _split(process_group, all_gather(socket.gethostname(), process_group)))
         size = group_size(process_group)
         width = (
             1 if disable_distributed_parameters else size if distributed_size is None else distributed_size
@@ -130,9 +131,7 @@ class DataParallelism:
     def all_reduce_max(self, values: list[int], device: torch.device) -> list[int]:
         if group_size(self.process_group) == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.int64, device=_device_for(self.process_group, device))
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_group)
-        return tensor.tolist()
+        return all_reduce_max(values, _device_for(self.process_group, device), self.process_group)
 
     @torch.no_grad()
     def broadcast(self, params: list[Tensor]) -> None:
@@ -176,12 +175,6 @@ def _checked(sharding: Sharding, process_group: ProcessGroup | None) -> Sharding
     return sharding
 
 
-def _gather(value: Any, group: ProcessGroup | None) -> list[Any]:
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
 def _split(process_group: ProcessGroup | None, labels: list[Any]) -> Sharding:
     """Shard among the ranks that have this rank's label. It creates groups, so every rank must call it."""
     assert process_group is not None
@@ -198,6 +191,6 @@ def _split(process_group: ProcessGroup | None, labels: list[Any]) -> Sharding:
     timeout = group_timeout(process_group)
     made = {
         ranks: dist.new_group(ranks, timeout, dist.get_backend(process_group))
-        for ranks in sorted({ranks for pair in _gather(own, None) for ranks in pair if len(ranks) > 1})
+        for ranks in sorted({ranks for pair in all_gather(own) for ranks in pair if len(ranks) > 1})
     }
     return Sharding(*map(made.get, own))

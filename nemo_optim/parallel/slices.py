@@ -47,7 +47,7 @@ class GradientSlices:
     def own_grads(self, bucket: Bucket) -> list[Tensor]:
         """Return a view of the slice for each of this rank's fragments."""
         if bucket not in self._own_grads:
-            self._own_grads[bucket] = [fragment.of_buffer(self[bucket]) for fragment in bucket.own]
+            self._own_grads[bucket] = bucket.split(self[bucket])
         return self._own_grads[bucket]
 
     def clear(self) -> None:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from nemo_optim.grads import grads_of
 from nemo_optim.grads.base import reciprocal
 from nemo_optim.optimizer_utils import params_of
+from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.parallel.model import check_group, collective_device, group_size, is_distributed
 from nemo_optim.scaling.grad_scaler import GradScaler
 
@@ -246,9 +247,7 @@ class AccumulatingGradScaler(GradScaler):
         # The weights say which GPU is this rank's: a script need not have made it the current one.
         optimizers = [*self.accumulation.accumulating, *self.accumulation.closed]
         device = collective_device(group, (p.device for each in optimizers for p in params_of(each)))
-        counts = torch.tensor(flags, dtype=torch.int32, device=device)
-        dist.all_reduce(counts, group=group)
-        return counts.bool().tolist()
+        return list(map(bool, all_reduce_max(list(flags), device, group)))
 
     def _rescaled(self, before: float, held: bool) -> bool:
         """Discard the window if the scale has been set in the middle of it."""

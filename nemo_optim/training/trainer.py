@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from nemo_optim.parallel.agreement import all_reduce_max, broadcast
 from nemo_optim.training.checkpoints.compatibility import saved_precision
 from nemo_optim.training.checkpoints.resume import find_checkpoint
 from nemo_optim.training.checkpoints.run_folder import RunFolder
@@ -25,7 +26,7 @@ from nemo_optim.training.data import Corpus, Samples
 from nemo_optim.training.errors import DivergenceError
 from nemo_optim.training.gradients import GradientSync
 from nemo_optim.training.launch.console import table, tolerating_closed_output
-from nemo_optim.training.launch.process_groups import all_reduce_max, barrier, broadcast
+from nemo_optim.training.launch.process_groups import barrier
 from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
 from nemo_optim.training.launch.stall import note_progress
 from nemo_optim.training.models.gpt import build_model, forward_step, resolve_dtype

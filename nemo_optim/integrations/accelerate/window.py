@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from nemo_optim.integrations.accelerate.groups import ProcessGroups
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
+from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
 from nemo_optim.parallel.model import group_rank, group_size
 from nemo_optim.scaling import amp
@@ -84,8 +83,7 @@ class Window:
         if self._reduced is None:
             return False
         now, before = ([(id(g), number) for g, number in seen] for seen in (self._versions(), self._reduced))
-        changed = torch.tensor(int(now != before), device=self._optimizer.grads.device)
-        dist.all_reduce(changed, group=self._groups.data)
+        (changed,) = all_reduce_max([now != before], self._optimizer.grads.device, self._groups.data)
         if changed and self._groups.spreads_experts:
             raise RuntimeError(
                 "The gradients changed after they were reduced for the accelerator's clip or unscale, and "

@@ -1,14 +1,13 @@
 """This rank's state for one bucket, on the device or on the host."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.kernels.dispatch import Kernels
-from nemo_optim.kernels.interface import Batch, StepDecision
+from nemo_optim.kernels.interface import Batch, StepDecision, Update
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
 from nemo_optim.parallel.buckets import Bucket
@@ -23,7 +22,7 @@ class BucketState:
 
     def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
-        self.grads = self._cut(grads)
+        self.grads = bucket.split(grads)
         self.steps = self._empty(len(bucket.fragments), torch.float32).zero_()
         """One step count for each parameter of the bucket. Only those of this rank's fragments advance."""
         rows = {param: row for row, param in enumerate(bucket.params)}
@@ -32,7 +31,7 @@ class BucketState:
         dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
         dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
-        self._views = {name: self._cut(flat) for name, flat in self._state.items()}
+        self._views = {name: bucket.split(flat) for name, flat in self._state.items()}
         self._other_form: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -69,27 +68,22 @@ class BucketState:
                 master.copy_(convert_master(weight, fragment.of_buffer(flat), self.master_key))
         self._other_form = {}
 
-    def add_rows(
-        self, batch: Batch, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]
-    ) -> None:
+    def add_rows(self, batch: Batch, weights: FlatWeights, groups: dict[Tensor, int]) -> None:
+        """Add the fragments of the parameters in `groups`, which gives each one's parameter group."""
         for row, fragment in enumerate(self.bucket.own):
-            if fragment.param in used:
-                self._add_row(batch, row, fragment.of_param(weights[fragment.param]), self.grads[row], groups)
+            if fragment.param in groups:
+                weight, grad = self._operands(row, fragment.of_param(weights[fragment.param]))
+                batch.weights.append(weight)
+                batch.grads.append(grad)
+                batch.exp_avgs.append(self._views["exp_avg"][row])
+                batch.exp_avg_sqs.append(self._views["exp_avg_sq"][row])
+                batch.masters.append(self._views[self.master_key][row] if self.master_key else weight)
+                batch.steps.append(self.own_steps[row])
+                batch.groups.append(groups[fragment.param])
+                batch.offsets.append(fragment.offset)
 
-    def _add_row(
-        self, batch: Batch, row: int, weight: Tensor, grad: Tensor, groups: dict[Tensor, int]
-    ) -> None:
-        batch.weights.append(weight)
-        batch.grads.append(grad)
-        batch.exp_avgs.append(self._views["exp_avg"][row])
-        batch.exp_avg_sqs.append(self._views["exp_avg_sq"][row])
-        batch.masters.append(self._views[self.master_key][row] if self.master_key else weight)
-        batch.steps.append(self.own_steps[row])
-        batch.groups.append(groups[self.bucket.own[row].param])
-        batch.offsets.append(self.bucket.own[row].offset)
-
-    def _cut(self, flat: Tensor) -> list[Tensor]:
-        return [fragment.of_buffer(flat) for fragment in self.bucket.own]
+    def _operands(self, row: int, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return weight, self.grads[row]
 
     def _blank(self, name: str, dtype: torch.dtype) -> Tensor:
         return self._empty(self.bucket.width, dtype).fill_(INITIAL_VALUES.get(name, 0))
@@ -109,36 +103,30 @@ class HostBucketState(BucketState):
     ) -> None:
         super().__init__(bucket, grads, moments, master_key)
         self._kernels = Kernels("torch" if backend == "torch" else "auto")
-        self._host_grads = self._cut(self._empty(bucket.width, grads.dtype).zero_())
-        self._host_weights = self._cut(self._empty(bucket.width, bucket.dtype).zero_())
+        self._host_grads = bucket.split(self._empty(bucket.width, grads.dtype).zero_())
+        self._host_weights = bucket.split(self._empty(bucket.width, bucket.dtype).zero_())
 
-    def fetch(self, weights: FlatWeights, used: set[Tensor], groups: dict[Tensor, int]) -> "OffloadTransfer":
-        """Start the copies to the host."""
-        batch, device_weights = Batch.empty(), []
-        for row, fragment in enumerate(self.bucket.own):
-            if fragment.param in used:
-                device_weights.append(fragment.of_param(weights[fragment.param]))
-                weight = self._host_weights[row].copy_(device_weights[-1], non_blocking=True)
-                self._add_row(batch, row, weight, self._host_grads[row].copy_(self.grads[row], True), groups)
+    def fetch(self, weights: FlatWeights, groups: dict[Tensor, int]) -> Update:
+        """Start the copies to the host. Returns a function that steps them, and sends the weights back."""
+        self.add_rows(batch := Batch.empty(), weights, groups)
         on_gpu = self._device.type == "cuda"
-        event = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-        return OffloadTransfer(self._kernels, batch, device_weights, event)
+        arrival = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+
+        def update(hyperparams: Tensor, decision: StepDecision) -> None:
+            if arrival is not None:
+                arrival.synchronize()
+            self._kernels.update(batch, hyperparams, decision)
+            for fragment, weight in zip(self.bucket.own, self._host_weights, strict=True):
+                if fragment.param in groups:
+                    fragment.of_param(weights[fragment.param]).copy_(weight, non_blocking=True)
+
+        return update
+
+    def _operands(self, row: int, weight: Tensor) -> tuple[Tensor, Tensor]:
+        on_host = self._host_weights[row].copy_(weight, non_blocking=True)
+        return on_host, self._host_grads[row].copy_(self.grads[row], non_blocking=True)
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         if self._device.type == "cuda":
             return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
         return with_huge_pages(torch.empty(size, dtype=dtype, device="cpu"))
-
-
-class OffloadTransfer:
-    """Steps one slice on the host, once its copies have arrived."""
-
-    def __init__(self, kernels: Kernels, batch: Batch, device_weights: list[Tensor], event: Any) -> None:
-        self._kernels, self._batch, self._device_weights, self._event = kernels, batch, device_weights, event
-
-    def update_and_return(self, hyperparams: Tensor, decision: StepDecision) -> None:
-        if self._event is not None:
-            self._event.synchronize()
-        self._kernels.update(self._batch, hyperparams, decision)
-        for device_weight, weight in zip(self._device_weights, self._batch.weights, strict=True):
-            device_weight.copy_(weight, non_blocking=True)

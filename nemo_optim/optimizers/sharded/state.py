@@ -110,7 +110,7 @@ class ShardedState:
         self, weights: FlatWeights, groups: dict[Tensor, int], hyperparams: Tensor, decision: StepDecision
     ) -> None:
         """Step the buckets on the device while the host steps the offloaded ones."""
-        used = self._reducer.find_used()
+        groups = {param: groups[param] for param in self._reducer.find_used() & groups.keys()}
         self.started.update(param for param in self.layout.params if param in self.layout)
         batch, transfers = Batch.empty(), []
         if any(isinstance(state, HostBucketState) for state in self.buckets.values()):
@@ -120,9 +120,9 @@ class ShardedState:
                 return
         for state in self.buckets.values():
             if isinstance(state, HostBucketState):
-                transfers.append(state.fetch(weights, used, groups))
+                transfers.append(state.fetch(weights, groups))
             else:
-                state.add_rows(batch, weights, used, groups)
+                state.add_rows(batch, weights, groups)
         self._kernels.update(batch, hyperparams, decision)
         for transfer in transfers:
-            transfer.update_and_return(*on_host)
+            transfer(*on_host)

@@ -15,7 +15,7 @@ from nemo_optim.kernels.bits import read_master
 from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.state_dicts import SavedAdam, check_shape, check_version, pair_up, read_adam
-from nemo_optim.parallel.buckets import BucketLayout, Fragment
+from nemo_optim.parallel.buckets import BucketLayout
 from nemo_optim.parallel.collectives import gather_flat
 from nemo_optim.parallel.model import group_rank, group_size
 
@@ -119,26 +119,19 @@ def load(state: ShardedState, saved: SavedAdam, full: bool) -> None:
     state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})
     state.extras, state.other = saved.extras, saved.other
     read: dict[Tensor, int] = defaultdict(int)
-    for shard in state.buckets.values():
-        tensors = shard.tensors()
-        for fragment, step in zip(shard.bucket.own, shard.own_steps, strict=True):
-            if (entry := entries.get(fragment.param)) is None:
-                continue
-            source = fragment if full else fragment._replace(offset=read[fragment.param])
-            read[fragment.param] += fragment.size
-            step.fill_(entry["step"])
-            for name, flat in tensors.items():
-                if (saved_part := _saved_part(entry, name, source, fragment)) is not None:
-                    fragment.of_buffer(flat).copy_(saved_part)
-
-
-def _saved_part(entry: dict[str, Any], name: str, source: Fragment, fragment: Fragment) -> Tensor | None:
-    if name in entry:
-        return source.of_param(entry[name].reshape(-1))
-    if name in MASTER_KEYS and "remainder" in entry and fragment.param.dtype == torch.bfloat16:
-        weight = fragment.of_param(fragment.param.detach().reshape(-1))
-        return read_master(weight, source.of_param(entry["remainder"].reshape(-1)).to(weight.device))
-    return None
+    for param, offset, step, tensors in state.shards():
+        if (entry := entries.get(param)) is None:
+            continue
+        start, size = offset if full else read[param], len(tensors["exp_avg"])
+        read[param] += size
+        step.fill_(entry["step"])  # type: ignore[union-attr]
+        for name, flat in tensors.items():
+            if name in entry:
+                flat.copy_(entry[name].reshape(-1)[start : start + size])
+            elif name in MASTER_KEYS and "remainder" in entry and param.dtype == torch.bfloat16:
+                weight = param.detach().reshape(-1)[offset : offset + size]
+                remainder = entry["remainder"].reshape(-1)[start : start + size]
+                flat.copy_(read_master(weight, remainder.to(weight.device)))
 
 
 def _check_regular(layout: BucketLayout) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from nemo_optim.parallel.agreement import all_gather, broadcast
 from nemo_optim.training.checkpoints.compatibility import check_compatible
 from nemo_optim.training.checkpoints.store import CheckpointStore, find_damage, read_manifest
 from nemo_optim.training.config.schema import Config
@@ -12,7 +13,6 @@ from nemo_optim.training.data import Corpus
 from nemo_optim.training.data.raw_corpus import RawCorpus, is_raw, open_raw
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.launch.process_groups import all_gather, broadcast
 
 
 class ResumePoint(NamedTuple):

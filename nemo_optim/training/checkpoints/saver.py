@@ -12,10 +12,10 @@ from torch.distributed.checkpoint import CheckpointException
 
 from nemo_optim.checkpoint.dcp import Chunk, write_chunks
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
+from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.state import build_manifest, local_chunks
 from nemo_optim.training.checkpoints.store import CheckpointStore, checksum
 from nemo_optim.training.errors import TrainingError
-from nemo_optim.training.launch.process_groups import all_gather
 from nemo_optim.training.train_state import TrainState
 
 

@@ -1,4 +1,4 @@
-"""Creates the default process group, and has small collectives over it."""
+"""Creates the default process group."""
 
 import itertools
 import os
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,26 +43,6 @@ def process_group(world: World, device: torch.device, accelerator: str, minutes:
 
 def barrier(device: torch.device) -> None:
     dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
-
-
-def all_gather(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
-    """Return every rank's value, in order of rank."""
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
-def broadcast(value: Any) -> Any:
-    """Return rank 0's value on every rank."""
-    values = [value]
-    dist.broadcast_object_list(values, src=0)
-    return values[0]
-
-
-def all_reduce_max(values: list[int], device: torch.device) -> list[int]:
-    highest = torch.tensor(values, dtype=torch.int64, device=device)
-    dist.all_reduce(highest, dist.ReduceOp.MAX)
-    return highest.tolist()
 
 
 def _open_store(world: World, timeout: timedelta) -> dist.Store:

@@ -16,10 +16,10 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.training.config.pretrained import Architecture
 from nemo_optim.training.config.schema import PRECISIONS, ModelConfig
 from nemo_optim.training.launch.environment import set_env
-from nemo_optim.training.launch.process_groups import all_reduce_max
 from nemo_optim.training.models.compat import GPTWithoutEmbeddingSync, has_native_bf16
 from nemo_optim.training.models.sharding import shard_specs
 

@@ -10,8 +10,8 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
+from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.training.config.schema import Config, ModelConfig
-from nemo_optim.training.launch.process_groups import all_reduce_max
 
 _USABLE = 0.75
 """The rest is left for communication buffers, the allocator's waste and the error of the estimate."""

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
+from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.resume import ResumePoint
 from nemo_optim.training.config.layout import describe_split
 from nemo_optim.training.config.schema import ModelConfig
-from nemo_optim.training.launch.process_groups import all_gather
 from nemo_optim.training.models.sharding import shard_specs
 from nemo_optim.training.optim import DTYPE_NAMES
 from nemo_optim.training.train_state import TrainState

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.launch.console import warn
-from nemo_optim.training.launch.process_groups import all_gather
 from nemo_optim.training.models.sharding import shard_specs
 from nemo_optim.training.reporting.metrics import StepMetrics
 from nemo_optim.training.train_state import TrainState

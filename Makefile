@@ -17,13 +17,9 @@ test: style
 test-quick:
 	$(MAKE) --no-print-directory test ARGS="-m 'not slow'"
 
-# The tests start hundreds of processes. These share the bytecode that the first one writes, and get their
-# memory from glibc in large steps and huge pages, which saves page faults. Three workers keep two cores busy,
-# as many tests wait for SLURM or for other ranks.
-pytest: export PYTHONDONTWRITEBYTECODE =
-pytest: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216:glibc.malloc.mmap_threshold=33554432
+# The tests start hundreds of processes, which share the bytecode that the first one writes.
 pytest: setup
-	$(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: style types
 

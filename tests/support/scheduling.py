@@ -1,4 +1,4 @@
-"""Marks the slow tests, and orders and groups all tests so that the workers keep two cores busy."""
+"""Marks the slow tests, and orders and groups all tests so that two workers keep two cores busy."""
 
 import pytest
 

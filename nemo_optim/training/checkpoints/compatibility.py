@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.pretrained import Architecture, model_options, resolve_architecture
 from nemo_optim.training.config.schema import PRECISIONS, Config
 from nemo_optim.training.data.raw_corpus import is_raw
 from nemo_optim.training.errors import ConfigError
@@ -14,6 +15,7 @@ _SAME_STATE = {"megatron_fused_adam", "distributed_fused_adam"}
 """The optimizers that can resume from each other's checkpoints, at any layout."""
 _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
+    *("model.init_method_std", "model.use_scaled_init_method"),
     *("model.seed", "data.val_fraction", "data.test_fraction"),  # each would change which samples come next
 )
 _FIXED_FOR_OTHERS = ("model.tensor_model_parallel_size", "model.pipeline_model_parallel_size")
@@ -42,6 +44,7 @@ def check_compatible(
     problems = [
         f"{key} was {old.get(key)} and is now {new.get(key)}" for key in fixed if old.get(key) != new.get(key)
     ]
+    problems += _architecture_changes(manifest, config)
     if PRECISIONS[config.trainer.precision] not in ("auto", precision := saved_precision(manifest)):
         problems.append(f"trainer.precision was {precision} and is now {config.trainer.precision}")
     if manifest["data"] != fingerprint:
@@ -61,6 +64,17 @@ def check_compatible(
     keys = [key for key in new | old if old["optim.name"] == new["optim.name"] or (key in old and key in new)]
     keys = [key for key in keys if not key.startswith("exp_manager.") and old.get(key) != new.get(key)]
     return [f"{key} from {old.get(key)} to {new.get(key)}" for key in keys]
+
+
+def _architecture_changes(manifest: dict[str, Any], config: Config) -> list[str]:
+    """List the changed options of a model trained from scratch. Null equals the value it stands for."""
+    saved, model = manifest["config"]["model"], config.model
+    if saved.get("init_from") or model.init_from:
+        return []  # The pretrained model decides these, and `restore` compares the two architectures.
+    old = model_options(Architecture.from_manifest(manifest), saved["hidden_size"])
+    new = model_options(resolve_architecture(model, 0), model.hidden_size)
+    changed = [key for key in old if old[key] != new[key] and saved.get(key) != getattr(model, key)]
+    return [f"model.{key} was {old[key]} and is now {new[key]}" for key in changed]
 
 
 def _describe(data: dict[str, Any]) -> str:

@@ -94,6 +94,8 @@ def _check_model_splits(model: ModelConfig) -> None:
         ("num_attention_heads", _TENSOR, tensor),
         ("num_layers", _PIPELINE, model.pipeline_model_parallel_size),
     ]
+    if model.ffn_hidden_size is not None:
+        splits.append(("ffn_hidden_size", _TENSOR, tensor))
     if model.sequence_parallel:
         splits.append(("seq_length", _TENSOR, tensor))
     for name, key, parts in splits:

@@ -1,4 +1,4 @@
-"""Reads the config of the Hugging Face GPT-2 that `model.init_from` names."""
+"""Describes the GPT-2 to build: from the settings, or from the model that `model.init_from` names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,21 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from nemo_optim.training.config.schema import ModelConfig
+from nemo_optim.training.config.schema import ACTIVATIONS, ModelConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.log_filters import quiet_transformers
 
 HF_SHAPE_KEYS = {"num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head"}
 """Maps our keys under `model` to those of `GPT2Config`."""
+HF_OPTION_KEYS = {
+    "ffn_hidden_size": "n_inner",
+    "max_position_embeddings": "n_positions",
+    "activation": "activation_function",
+    "layernorm_epsilon": "layer_norm_epsilon",
+    "normalize_attention_scores": "scale_attn_weights",
+    "share_embeddings_and_output_weights": "tie_word_embeddings",
+}
+"""The same for the keys that may be null."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,14 @@ class Architecture:
 
 
 def resolve_architecture(model: ModelConfig, tokens: int) -> Architecture:
-    """Return the architecture of `model.init_from`, or else plain GPT-2's with a vocabulary of `tokens`."""
+    """Return the architecture of `model.init_from`, or else the settings' with a vocabulary of `tokens`."""
     if model.init_from is None:
-        return Architecture(tokens, model.seq_length)
+        options = {theirs: getattr(model, ours) for ours, theirs in HF_OPTION_KEYS.items()}
+        options["n_positions"] = model.max_position_embeddings or model.seq_length
+        options["activation_function"] = ACTIVATIONS.get(options["activation_function"])
+        if model.ffn_hidden_size == 4 * model.hidden_size:
+            options["n_inner"] = None  # so that equal models compare equal
+        return Architecture(tokens, **{key: value for key, value in options.items() if value is not None})
     source = read_hf_config(model.init_from)
     if tokens > source.vocab_size:
         raise ConfigError(
@@ -45,6 +59,16 @@ def resolve_architecture(model: ModelConfig, tokens: int) -> Architecture:
             f"{source.vocab_size:,}. Use the tokenizer that the model was trained with."
         )
     return Architecture(**{field.name: getattr(source, field.name) for field in fields(Architecture)})
+
+
+def model_options(source: Any, hidden_size: int) -> dict[str, Any]:
+    """Describe an `Architecture` or a `GPT2Config` as values for the keys of `HF_OPTION_KEYS`."""
+    options = {ours: getattr(source, theirs) for ours, theirs in HF_OPTION_KEYS.items()}
+    names = (ours for ours, theirs in ACTIVATIONS.items() if theirs == source.activation_function)
+    return options | {
+        "ffn_hidden_size": source.n_inner or 4 * hidden_size,
+        "activation": next(names, source.activation_function),
+    }
 
 
 def read_hf_config(name: str) -> Any:

@@ -3,15 +3,21 @@
 Nothing else changes a config. Throughout, `explicit` holds the keys that the user has set.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from nemo_optim.training.config.hydra_glue import CONF, read_yaml
 from nemo_optim.training.config.layout import resolve_layout
 from nemo_optim.training.config.paths import METRICS, default_folder, is_requeued
-from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, read_hf_config
-from nemo_optim.training.config.schema import Config, ExpManagerConfig, TrainerConfig
+from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, model_options, read_hf_config
+from nemo_optim.training.config.schema import (
+    ACTIVATIONS,
+    Config,
+    ExpManagerConfig,
+    ModelConfig,
+    TrainerConfig,
+)
 from nemo_optim.training.config.validation import validate
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
@@ -22,6 +28,12 @@ def resolve_config(config: Config, explicit: Collection[str]) -> None:
     """Resolve and validate what both training and `nemo-optim prepare` need."""
     resolve_pretrained(config, explicit, read_yaml(CONF / "model/tiny.yaml")[0])
     validate(config)
+
+
+def resolve_devices(trainer: TrainerConfig, world: World | None, count_gpus: Callable[[], int]) -> None:
+    """Replace `trainer.devices=-1` with one rank for each GPU. A launcher has already made that choice."""
+    if trainer.devices == -1:
+        trainer.devices = None if world or trainer.accelerator == "cpu" else count_gpus() or 1
 
 
 def resolve_job(
@@ -73,12 +85,10 @@ def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[
     if name is None:
         return
     source = read_hf_config(name)
+    _refuse_differences(model, source, explicit)
     before = [getattr(model, key) for key in HF_SHAPE_KEYS]
     for ours, theirs in HF_SHAPE_KEYS.items():
-        asked, actual = getattr(model, ours), getattr(source, theirs)
-        if asked != actual and f"model.{ours}" in explicit:
-            raise ConfigError(f"model.{ours}={asked}, but model.init_from={name} has {actual}. Leave it out.")
-        setattr(model, ours, actual)
+        setattr(model, ours, getattr(source, theirs))
     if before not in (
         [getattr(model, key) for key in HF_SHAPE_KEYS],
         [default[key] for key in HF_SHAPE_KEYS],
@@ -92,3 +102,23 @@ def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[
         model.seq_length = source.n_positions
     if config.data.tokenizer == "bytes" and "data.tokenizer" not in explicit:
         config.data.tokenizer = name
+    for key in ("init_method_std", "use_scaled_init_method"):
+        if getattr(model, key) != getattr(ModelConfig, key):
+            warn(f"model.{key} has no effect: the weights come from model.init_from={name}.")
+
+
+def _refuse_differences(model: ModelConfig, source: Any, explicit: Collection[str]) -> None:
+    """Refuse all the settings that ask for another model than `source`, the config of `model.init_from`."""
+    shape = {ours: getattr(source, key) for ours, key in HF_SHAPE_KEYS.items() if f"model.{ours}" in explicit}
+    actual = shape | model_options(source, source.n_embd)
+    if ACTIVATIONS.get(model.activation or "") == source.activation_function:
+        del actual["activation"]  # It may be another name for the same function.
+    keys = [key for key, value in actual.items() if getattr(model, key) not in (None, value)]
+    if keys:
+        asked = ", ".join(f"model.{key}={getattr(model, key)}" for key in keys)
+        found = ", ".join(str(actual[key]) for key in keys)
+        fixes = " ".join(f"model.{key}={shape.get(key, 'null')}" for key in keys)
+        raise ConfigError(
+            f"{asked}, but model.init_from={model.init_from} has {found}. Leave "
+            f"{'them' if keys[1:] else 'it'} out, or add {fixes}."
+        )

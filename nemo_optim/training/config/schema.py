@@ -16,6 +16,8 @@ PRECISIONS = {
     "bf16": "bf16",
     "bf16-mixed": "bf16",
 }
+# Maps NeMo's names to Transformers'. NeMo's `gelu` is the tanh form too, in the fused kernel that it uses.
+ACTIVATIONS = {"gelu": "gelu_new", "approx-gelu": "gelu_new", "squared-relu": "relu2"}
 
 
 @dataclass
@@ -24,7 +26,7 @@ class TrainerConfig:
     max_time: str | None = None
     precision: str = "auto"
     accelerator: str = "auto"
-    devices: int | None = None  # Ranks on each node. None is one, or as many as a launcher has started.
+    devices: int | None = None  # Ranks on each node. A launcher decides, or else None is 1 and -1 every GPU.
     num_nodes: int | None = None
     distributed_timeout_minutes: float = 10.0
     gradient_clip_val: float | None = 1.0
@@ -46,6 +48,15 @@ class ModelConfig:
     hidden_size: int = MISSING
     num_attention_heads: int = MISSING
     seq_length: int = MISSING
+    # In these six, None is the value in `init_from`, or else GPT-2's. `resolve_architecture` decides.
+    ffn_hidden_size: int | None = None
+    max_position_embeddings: int | None = None
+    activation: str | None = None
+    layernorm_epsilon: float | None = None
+    normalize_attention_scores: bool | None = None
+    share_embeddings_and_output_weights: bool | None = None
+    init_method_std: float = 0.02
+    use_scaled_init_method: bool = True
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     micro_batch_size: int = MISSING

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from nemo_optim.training.config.schema import PRECISIONS, Config, ModelConfig, TrainerConfig
+from nemo_optim.training.config.schema import ACTIVATIONS, PRECISIONS, Config, ModelConfig, TrainerConfig
 from nemo_optim.training.errors import ConfigError
 
 ACCELERATORS = ("auto", "gpu", "cpu")
@@ -51,8 +51,8 @@ def _check_trainer(trainer: TrainerConfig) -> None:
         )
     if trainer.accelerator not in ACCELERATORS:
         raise ConfigError(f"trainer.accelerator={trainer.accelerator} is not known. Use auto, gpu or cpu.")
-    if trainer.devices is not None:
-        _require_at_least("trainer.devices", trainer.devices, 1)
+    if trainer.devices not in (None, -1):
+        _require_at_least("trainer.devices", trainer.devices, 1, " (-1 is one rank for each GPU)")
     if not _TIMEOUT_MINUTES[0] <= trainer.distributed_timeout_minutes <= _TIMEOUT_MINUTES[1]:
         raise ConfigError(
             f"trainer.distributed_timeout_minutes={trainer.distributed_timeout_minutes} must be from "
@@ -62,6 +62,19 @@ def _check_trainer(trainer: TrainerConfig) -> None:
         raise ConfigError(f"trainer.precision={trainer.precision} is not known. Use auto, 32, 16 or bf16.")
 
 
+def _check_architecture(model: ModelConfig) -> None:
+    for key in ("ffn_hidden_size", "layernorm_epsilon", "init_method_std"):
+        if (value := getattr(model, key)) is not None and not (_is_number(value) and value > 0):
+            raise ConfigError(f"model.{key}={value} must be a number above 0.")
+    if model.max_position_embeddings is not None and model.max_position_embeddings < model.seq_length:
+        raise ConfigError(
+            f"model.max_position_embeddings={model.max_position_embeddings} is below model.seq_length="
+            f"{model.seq_length}. Use model.max_position_embeddings={model.seq_length}, or shorter samples."
+        )
+    if model.activation not in (None, *ACTIVATIONS):
+        raise ConfigError(f"model.activation={model.activation} is not known. Use {', '.join(ACTIVATIONS)}.")
+
+
 def _check_model(model: ModelConfig) -> None:
     sizes = ("num_layers", "hidden_size", "num_attention_heads", "seq_length")
     layout = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
@@ -69,6 +82,7 @@ def _check_model(model: ModelConfig) -> None:
         _require_at_least(f"model.{key}", getattr(model, key), 1)
     for key in ("hidden_dropout", "attention_dropout"):
         _require_fraction(f"model.{key}", getattr(model, key))
+    _check_architecture(model)
     if not 0 <= model.seed < 2**32:
         raise ConfigError(f"model.seed={model.seed} must be from 0 to {2**32 - 1}.")
     for total_key, part in (

@@ -24,7 +24,6 @@ from nemo_optim.training.models.compat import GPTWithoutEmbeddingSync, has_nativ
 from nemo_optim.training.models.sharding import shard_specs
 
 DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
-INIT_STD = 0.02
 _VOCAB_UNIT = 128
 """The vocabulary is padded to a multiple of this, which suits a GPU's matrix products."""
 _TE_ATTENTION_SWITCHES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
@@ -166,8 +165,8 @@ def _initialize(model: GPTModel, shape: ModelConfig) -> None:
         full = torch.randn(spec.global_shape, generator=torch.Generator().manual_seed(seed))
         # As in GPT-2, the two projections of each layer that add to the residual stream start smaller.
         residual = spec.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
-        std = INIT_STD / math.sqrt(2 * shape.num_layers) if residual else INIT_STD
-        param.copy_(spec.shard_of(full) * std)
+        divisor = math.sqrt(2 * shape.num_layers) if residual and shape.use_scaled_init_method else 1
+        param.copy_(spec.shard_of(full) * (shape.init_method_std / divisor))
 
 
 def forward_step(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Tensor, Callable[..., Any]]:

@@ -33,12 +33,15 @@ def unsharded_gradients_fit(config: Config, model: GPTModel, optimizer: Distribu
 def activation_bytes(shape: ModelConfig, vocab_size: int, itemsize: int) -> float:
     """Estimate one rank's activation memory, following Korthikanti et al. (arXiv:2205.05198).
 
-    A layer keeps 17 numbers per token and unit of width. Tensor parallelism splits 12 of them, and sequence
-    parallelism the rest. A pipeline's first stage holds as many micro-batches as there are stages, which
-    comes to all the layers. The loss holds the logits once in their own dtype and twice in fp32.
+    A layer keeps 17 numbers per token and unit of width, if its MLP is 4 times as wide. Tensor parallelism
+    splits 12 of them, 8 being the MLP's, and sequence parallelism the rest. A pipeline's first stage holds as
+    many micro-batches as there are stages, which comes to all the layers. The loss holds the logits once in
+    their own dtype and twice in fp32.
     """
     ranks = shape.tensor_model_parallel_size
-    per_layer = (17 / ranks if shape.sequence_parallel else 5 + 12 / ranks) * shape.hidden_size * itemsize
+    split = 4 + 2 * (shape.ffn_hidden_size or 4 * shape.hidden_size) / shape.hidden_size
+    per_width = (5 + split) / ranks if shape.sequence_parallel else 5 + split / ranks
+    per_layer = per_width * shape.hidden_size * itemsize
     per_token = shape.num_layers * per_layer + vocab_size / ranks * (itemsize + 8)
     return shape.micro_batch_size * shape.seq_length * per_token
 

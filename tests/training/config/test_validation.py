@@ -53,7 +53,7 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("model.global_batch_size=7", ["model.micro_batch_size=4", "model.global_batch_size=8"]),
         ("model.hidden_size=30", ["model.hidden_size=30", "model.num_attention_heads=4"]),
         ("model.hidden_dropout=1", ["model.hidden_dropout"]),
-        ("trainer.devices=-1", ["trainer.devices=-1", "1 or more"]),
+        ("trainer.devices=-2", ["trainer.devices=-2", "1 or more"]),
         ("trainer.distributed_timeout_minutes=0", ["trainer.distributed_timeout_minutes", "0.001"]),
         ("trainer.distributed_timeout_minutes=nan", ["trainer.distributed_timeout_minutes"]),
         (f"{TENSOR}=0", [TENSOR, "1 or more"]),

@@ -1,6 +1,6 @@
 """Failures that the user can fix. The command line prints them without a traceback."""
 
-import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -15,13 +15,34 @@ class DivergenceError(TrainingError):
     """The gradients stay non-finite. Every rank raises this at the same step."""
 
 
+def refuse_all(problems: list[str]) -> None:
+    """Raise one `ConfigError` that lists all the problems, if there are any."""
+    if len(problems) > 1:
+        raise ConfigError("\n  ".join([f"the settings have {len(problems)} problems:", *problems]))
+    if problems:
+        raise ConfigError(problems[0])
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Write a sentence that names the choice closest to `word`, or lists them all if none is close."""
+    """Write a sentence that names the choices that `word` is a typo of, or else lists them all."""
     names = sorted(choices)
-    close = difflib.get_close_matches(word.rpartition(".")[2], [n.rpartition(".")[2] for n in names], n=1)
-    if close:
-        return f"Did you mean {' or '.join(n for n in names if n.rpartition('.')[2] == close[0])}?"
-    return f"Choose from {', '.join(names)}."
+    close = typos_of(word, names)
+    return f"Did you mean {' or '.join(close)}?" if close else f"Choose from {', '.join(names)}."
+
+
+def typos_of(word: str, choices: Iterable[str]) -> list[str]:
+    """List the choices whose last dotted part is within one typo of the word's.
+
+    A looser match misleads: `val_path` resembles `path`, and `min_steps` resembles `max_steps`.
+    """
+    return [choice for choice in choices if _without_a_letter(word) & _without_a_letter(choice)]
+
+
+def _without_a_letter(word: str) -> set[str]:
+    letters = re.sub(r"[-_]", "", word.rpartition(".")[2].lower())
+    if len(letters) < 3:  # Any two such words would match.
+        return {letters}
+    return {letters[:index] + letters[index + 1 :] for index in range(len(letters) + 1)}
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +16,7 @@ from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config.schema import ScalerConfig
-from nemo_optim.training.errors import ConfigError, suggest
+from nemo_optim.training.errors import ConfigError, refuse_all, suggest
 from nemo_optim.training.launch.console import warn
 
 # Each of these unscales, clips and skips by itself, and reports the outcome in `last_step`.
@@ -29,16 +28,49 @@ _LOOKAHEAD = 2
 _APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))
 
 
-def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOptimizer:
-    """Build the optimizer that `block` names. Another library's gets a `MixedPrecisionOptimizer` wrapper."""
+def check_optim(block: dict[str, Any], max_steps: int) -> None:
+    """Refuse an unknown optimizer, scheduler or option. It needs no model, so call it before building one."""
     registry.register()
-    name = block["name"]
-    options = {key: value for key, value in block.items() if key not in ("name", "sched")}
-    if name not in AVAILABLE_OPTIMIZERS:
-        raise ConfigError(_why_missing(name))
+    name, problems = block["name"], []
+    if name in AVAILABLE_OPTIMIZERS:
+        known = {*_constructor_options(AVAILABLE_OPTIMIZERS[name]), *_WRAPPER_OPTIONS}
+        problems += _unknown_options("optim", name, _optimizer_options(block), known)
+    else:
+        problems.append(_why_missing(name))
+    if (sched := block.get("sched")) is not None:
+        name, per_step = sched["name"], AVAILABLE_SCHEDULERS.keys() - EPOCH_SCHEDULERS.keys()
+        if name in per_step:
+            known = _constructor_options(AVAILABLE_SCHEDULERS[name])
+            problems += _unknown_options("optim.sched", name, _scheduler_options(sched), known)
+        else:
+            why = "steps by epochs, and the trainer has none" if name in EPOCH_SCHEDULERS else "is not known"
+            problems.append(f"optim.sched.name={name} {why}. {suggest(name, per_step)}")
+    refuse_all(problems)
+    if sched is not None:
+        _try_schedule(sched, block["lr"], max_steps)
+
+
+def _try_schedule(block: dict[str, Any], lr: float, max_steps: int) -> None:
+    """Compute a schedule's first and last values. Some of NeMo's divide by zero only as the run ends."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+    scheduler: Any = build_scheduler(block, optimizer, max_steps)
+    scheduler.last_epoch = max(max_steps - 1, 0)
+    optimizer.step()
+    try:
+        if max_steps:
+            scheduler.step()
+    except ZeroDivisionError:
+        raise ConfigError(
+            f"optim.sched: the warmup and hold of {block['name']} end exactly at trainer.max_steps="
+            f"{max_steps}, which leaves no step for its decay. Shorten one of them."
+        ) from None
+
+
+def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOptimizer:
+    """Build the optimizer of a checked `block`. Another library's goes into a `MixedPrecisionOptimizer`."""
+    name, options = block["name"], _optimizer_options(block)
     ours = name in registry.OPTIMIZERS
     wrapper = {} if ours else {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
-    _refuse_unknown("optim", name, options, AVAILABLE_OPTIMIZERS[name])
     if name == "distributed_fused_adam":  # Safe here, since all ranks read their weights together.
         options.setdefault("param_sync_lookahead", _LOOKAHEAD)
     groups = [
@@ -58,13 +90,7 @@ def build_scheduler(
     """Build the scheduler that `optim.sched` names. Returns None for a constant learning rate."""
     if block is None:
         return None
-    name = block["name"]
-    options = {key: value for key, value in block.items() if key != "name" and value is not None}
-    per_step = AVAILABLE_SCHEDULERS.keys() - EPOCH_SCHEDULERS.keys()
-    if name not in per_step:
-        problem = "steps by epochs, and the trainer has none" if name in EPOCH_SCHEDULERS else "is not known"
-        raise ConfigError(f"optim.sched.name={name} {problem}. {suggest(name, per_step)}")
-    _refuse_unknown("optim.sched", name, options, AVAILABLE_SCHEDULERS[name])
+    name, options = block["name"], _scheduler_options(block)
     try:
         return get_scheduler(name, **{"max_steps": max(max_steps, 1), **options})(optimizer)
     except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
@@ -81,14 +107,22 @@ def _why_missing(name: str) -> str:
     return f"optim.name={name} is not in NeMo's registry. {suggest(name, AVAILABLE_OPTIMIZERS)}"
 
 
-def _refuse_unknown(block: str, name: str, options: dict[str, Any], cls: Callable[..., object]) -> None:
-    known = _constructor_options(cls)
-    for key in options:
-        if key not in known:
-            raise ConfigError(
-                f"{block}.{key} is not an option of {name}. {suggest(key, known)} "
-                f"To remove it, write '~{block}.{key}'."
-            )
+def _optimizer_options(block: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in block.items() if key not in ("name", "sched")}
+
+
+def _scheduler_options(block: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in block.items() if key != "name" and value is not None}
+
+
+def _unknown_options(block: str, name: str, options: dict[str, Any], known: set[str]) -> list[str]:
+    if not (unknown := [key for key in options if key not in known]):
+        return []
+    keys = [f"{block}.{key}" for key in unknown]
+    verb, them = ("are not options", "them") if keys[1:] else ("is not an option", "it")
+    hints = " ".join(dict.fromkeys(suggest(key, known) for key in unknown))
+    removals = " ".join(f"'~{key}'" for key in keys)
+    return [f"{', '.join(keys)} {verb} of {name}. {hints} To remove {them}, write {removals}."]
 
 
 def _constructor_options(cls: Any) -> set[str]:

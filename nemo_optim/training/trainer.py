@@ -32,7 +32,7 @@ from nemo_optim.training.launch.stall import note_progress
 from nemo_optim.training.models.gpt import build_model, forward_step, resolve_dtype
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
-from nemo_optim.training.optim import build_optimizer, build_scaler, build_scheduler
+from nemo_optim.training.optim import build_optimizer, build_scaler, build_scheduler, check_optim
 from nemo_optim.training.reporting import banner
 from nemo_optim.training.reporting.metrics import StepMetrics
 from nemo_optim.training.reporting.overflow import OverflowDiagnosis, explain_divergence
@@ -86,6 +86,7 @@ class Trainer:
         cls, config: Config, corpus: Corpus, device: torch.device, precision: str | None = None
     ) -> Iterator["Trainer"]:
         """Build the model, optimizer, scheduler and scaler. The default process group must exist."""
+        check_optim(config.optim, config.trainer.max_steps)
         dtype = resolve_dtype(precision or config.trainer.precision, device)
         scaler = build_scaler(config.scaler, dtype, device)
         with model_parallel(config, device):

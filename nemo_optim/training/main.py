@@ -25,7 +25,7 @@ from nemo_optim.training.checkpoints.run_folder import RunFolder
 from nemo_optim.training.checkpoints.store import CheckpointStore
 from nemo_optim.training.config.hydra_glue import CONF, explain_error, set_up_hydra, to_config
 from nemo_optim.training.config.paths import default_folder, digest
-from nemo_optim.training.config.resolve import resolve_config, resolve_job
+from nemo_optim.training.config.resolve import resolve_config, resolve_devices, resolve_job
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.config.user_config import load_user_config
 from nemo_optim.training.config.validation import max_seconds
@@ -65,8 +65,8 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
         nonlocal failed
         try:
             overrides = HydraConfig.get().overrides.task
-            explicit = in_file | {override.lstrip("+").partition("=")[0] for override in overrides}
-            config = to_config(settings)
+            overridden = {override.lstrip("+").partition("=")[0] for override in overrides}
+            config, explicit = to_config(settings, in_file, overridden), in_file | overridden
             resolve_config(config, explicit)
             action(config, explicit)
         except (ConfigError, TrainingError) as error:
@@ -118,6 +118,7 @@ def _train(config: Config, explicit: set[str]) -> None:
     sweep = command.mode == RunMode.MULTIRUN
     if sweep and is_first_rank():
         print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
+    resolve_devices(config.trainer, world, _count_gpus)
     resolve_job(config, explicit, world, command.runtime.output_dir if sweep else None)
     with cuda_variables(
         # Libraries open a context on any GPU that they see. A sweep's next job may need the GPUs, though.
@@ -130,6 +131,12 @@ def _train(config: Config, explicit: set[str]) -> None:
         stopped_by = _launch(config, world, corpus)
     if stopped_by:
         sys.exit(128 + stopped_by)
+
+
+def _count_gpus() -> int:
+    from nemo_optim.kernels.gpu.detection import count_gpus
+
+    return count_gpus()
 
 
 def _launch(config: Config, world: World | None, corpus: data.Corpus) -> int:

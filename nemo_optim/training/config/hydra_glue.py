@@ -5,7 +5,7 @@ or to reach the root of a config from an error.
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +21,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.keys import flatten, unquoted
+from nemo_optim.training.config.nemo.translation import convert
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError, file_errors, suggest
 
@@ -60,7 +61,9 @@ def read_yaml(path: Path) -> tuple[dict[Any, Any], str]:
 
 
 def set_up_hydra() -> None:
-    """Register the schema, and make Hydra read every file through `read_yaml`."""
+    """Register the schema and NeMo's resolvers, and make Hydra read every file through `read_yaml`."""
+    OmegaConf.register_new_resolver("multiply", lambda x, y: x * y, replace=True)
+    OmegaConf.register_new_resolver("sum", lambda x, y: x + y, replace=True)
     ConfigStore.instance().store(name="schema", node=Config)
     Plugins.instance()  # registers Hydra's own file source, which the next line replaces
     SourcesRegistry.instance().types["file"] = _FileSource
@@ -105,29 +108,21 @@ class _FileSource(FileConfigSource):
         return next(filter(Path.is_file, (Path(self.path, name + ending) for ending in endings)), None)
 
 
-def to_config(settings: DictConfig) -> Config:
-    """Convert to a `Config`, and check the schema: `+key=value` and a user's file bypass Hydra's check."""
+def to_config(
+    settings: DictConfig, in_file: Collection[str] = (), overridden: Collection[str] = ()
+) -> Config:
+    """Convert to a `Config`, and check the schema: `+key=value` and a user's file bypass Hydra's check.
+
+    `in_file` and `overridden` are the keys that the user's file and the command line set.
+    """
     try:
-        plain = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        plain: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        convert(plain, in_file, overridden)
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
     except OmegaConfBaseException as error:
         raise ConfigError(explain_error(error)) from None
-    config.optim = _unquoted(config.optim)
+    config.optim = unquoted(config.optim)
     return config
-
-
-def _unquoted(value: Any) -> Any:
-    """Convert quoted numbers and booleans, as the schema does elsewhere. "false" would count as true."""
-    if isinstance(value, dict):
-        return {key: _unquoted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_unquoted, value))
-    if not isinstance(value, str):
-        return value
-    for number in (int, float):
-        with suppress(ValueError):
-            return number(value)
-    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def explain_error(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Supports `train.py my.yaml key=value`: the file overrides the defaults, and the command line the file."""
 
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,9 @@ from hydra.core.config_store import ConfigStore
 
 from nemo_optim.training.config.hydra_glue import CONF, SUFFIXES, read_yaml
 from nemo_optim.training.config.keys import flatten
+from nemo_optim.training.config.nemo.table import NoEffect, find_rule
+from nemo_optim.training.config.nemo.translation import translate
+from nemo_optim.training.config.overrides import Override, has_own_configs
 from nemo_optim.training.config.paths import digest
 from nemo_optim.training.errors import ConfigError
 
@@ -17,10 +21,18 @@ _ALIASES = {
     "trainer.gradient_clip_val": [("optim", "max_norm")],
 }
 _OPTIONS_WITH_A_FILE = ("--config-name", "-cn")
+_WANDB = "exp_manager.wandb_logger_kwargs"  # Its keys may hold dots.
+_DEFAULT_OPTIMIZER = "megatron_fused_adam"
+_CONTAINER = "file:///opt/"
 
 
 def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
-    """Hand a YAML file among the arguments to Hydra. Returns the new arguments and the file's keys."""
+    """Hand a YAML file among the arguments to Hydra, and translate NeMo's spellings in both.
+
+    Returns the new arguments and the file's keys.
+    """
+    if has_own_configs(arguments):
+        arguments = _with_nemos_file(arguments)
     names = [
         argument
         for before, argument in zip(["", *arguments], arguments, strict=False)
@@ -29,7 +41,7 @@ def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
         and ("=" not in argument or Path(argument).is_file())
     ]
     if not names:
-        return arguments, set()
+        return _choose_optimizer(translate({}, arguments)[1], None), set()
     if len(names) > 1 or any(word.startswith(_OPTIONS_WITH_A_FILE) for word in arguments):
         raise ConfigError(f"{names[0]} is not the only file of settings on the command line. Give one.")
     path, rest = Path(names[0]).expanduser(), [word for word in arguments if word != names[0]]
@@ -38,14 +50,71 @@ def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
     if not settings:
         raise ConfigError(f"{path} is empty. Write some settings into it, or leave it out.")
     choices = _take_choices(settings, path)
+    flat, rest = translate(flatten(settings, leaves=[_WANDB]), rest)
+    _drop_absent_folders(flat)
+    settings = _nest(flat, path)
+    if isinstance(optim := settings.get("optim"), dict) and _has_defaults(optim.get("name")):
+        choices.setdefault("optim", optim["name"])
+    rest = _choose_optimizer(rest, choices)
     _drop_overridden(settings, rest)
-    optim = settings.get("optim")
     if isinstance(optim, dict) and isinstance(sched := optim.get("sched"), dict) and "name" in sched:
         optim["sched"] = {"warmup_steps": None, "min_lr": None} | sched  # not the default schedule's
-    defaults = ["config", "_self_", *({f"override {group}": name} for group, name in choices.items())]
+    # The schema admits no new block, so the one for NeMo's keys must be there before it.
+    ConfigStore.instance().store(name="nemo_block", node={"nemo": {}})
+    bases = ["nemo_block", "config"] if "nemo" in settings else ["config"]
+    defaults = [*bases, "_self_", *({f"override {group}": name} for group, name in choices.items())]
     stored = f"file_{digest(names)}"  # The default run folder depends on this: the path, not the contents.
     ConfigStore.instance().store(name=stored, node={"defaults": defaults, **settings})
     return [f"--config-name={stored}", *rest], set(flatten(settings))
+
+
+def _with_nemos_file(arguments: list[str]) -> list[str]:
+    """Replace `--config-path FOLDER --config-name NAME` with the file, if that has NeMo's layout."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", dest="folder", nargs="?")
+    parser.add_argument(*_OPTIONS_WITH_A_FILE, dest="name", nargs="?")
+    given, rest = parser.parse_known_args([word if word != "-c" else "--cfg" for word in arguments])
+    if given.folder and given.name:
+        path = Path(given.folder, given.name if given.name.endswith(SUFFIXES) else f"{given.name}.yaml")
+        if path.is_file() and isinstance(model := read_yaml(path)[0].get("model"), dict) and "optim" in model:
+            return [str(path), *rest]
+    return arguments
+
+
+def _has_defaults(optimizer: Any) -> bool:
+    return (CONF / "optim" / f"{optimizer}.yaml").is_file()
+
+
+def _choose_optimizer(arguments: list[str], choices: dict[str, str] | None) -> list[str]:
+    """Make `optim.name=...` bring that optimizer's defaults. `choices` are the file's, if there is a file.
+
+    The arguments change only where they must, because the default run folder is named after them.
+    """
+    overrides = {argument: found for argument in arguments if (found := Override.parse(argument))}
+    naming = [argument for argument, found in overrides.items() if found.key == "optim.name" and found.text]
+    if not naming or any(found.key == "optim" for found in overrides.values()):
+        return arguments
+    wanted = [str(name) for name in overrides[naming[-1]].values()]
+    current = (choices or {}).get("optim", _DEFAULT_OPTIMIZER)
+    if wanted == [current] or not all(map(_has_defaults, wanted)) or has_own_configs(arguments):
+        return arguments
+    # A command line that deletes the present optimizer's options by hand needs them to be there.
+    options = read_yaml(CONF / "optim" / f"{current}.yaml")[0] if _has_defaults(current) else {}
+    if any(f"~optim.{option}" in arguments for option in options):
+        return arguments
+    if choices is not None and len(wanted) == 1:
+        choices["optim"] = wanted[0]
+        return arguments
+    return [f"optim={','.join(wanted)}" if word in naming else word for word in arguments]
+
+
+def _drop_absent_folders(settings: dict[str, Any]) -> None:
+    """Drop the search path that NeMo's launcher gives for its container, or Hydra would warn of it."""
+    if isinstance(entries := settings.get("hydra.searchpath"), list):
+        absent = [
+            entry for entry in entries if str(entry).startswith(_CONTAINER) and not Path(entry[7:]).is_dir()
+        ]
+        settings["hydra.searchpath"] = [entry for entry in entries if entry not in absent]
 
 
 def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
@@ -53,7 +122,7 @@ def _nest(settings: dict[Any, Any], path: Path) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         *parents, last = str(key).split(".")
-        if isinstance(value, dict) and last != "wandb_logger_kwargs":  # W&B's keys may hold dots
+        if isinstance(value, dict) and last != _WANDB.rpartition(".")[2]:
             value = _nest(value, path)
         block = nested
         for parent in parents:
@@ -88,14 +157,19 @@ def _take_choices(settings: dict[str, Any], path: Path) -> dict[str, str]:
     for entry in listed if isinstance(listed, list) else [listed]:
         if isinstance(entry, dict):
             choices |= {
-                str(group).removeprefix("override ").lstrip("/"): name for group, name in entry.items()
+                str(group).removeprefix("override ").lstrip("/"): name
+                for group, name in entry.items()
+                if not _is_idle(str(group), name)
             }
         elif entry not in ("config", "schema", "_self_"):
             raise ConfigError(
                 f"{path} has {entry} among its defaults. To build on other files, give it as Hydra's "
                 f"--config-dir {path.parent} --config-name {path.stem}."
             )
-    name = settings["optim"].get("name") if isinstance(settings.get("optim"), dict) else None
-    if (CONF / "optim" / f"{name}.yaml").is_file():
-        choices.setdefault("optim", str(name))
     return choices
+
+
+def _is_idle(group: str, choice: Any) -> bool:
+    """Whether an entry of `defaults` is optional, and either empty or for a NeMo key that has no effect."""
+    rule = find_rule(group.partition("@")[2])[1]
+    return group.startswith("optional ") and (choice is None or isinstance(rule, NoEffect))

@@ -3,7 +3,6 @@
 import pytest
 import yaml
 
-from nemo_optim.training import main
 from nemo_optim.training.config.resolve import resolve_clip
 from nemo_optim.training.config.validation import max_seconds
 
@@ -23,17 +22,13 @@ optim:
 
 
 @pytest.fixture
-def settings(tmp_path, monkeypatch):
+def settings(jobs, tmp_path):
     """The settings that a job would get from these arguments, with this file as `name`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is put back
 
     def compose(content, *arguments, name="my.yaml"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        found = []
-        main._for_each_job(list(arguments or [name]), lambda config, _: found.append(config))
-        return found[0]
+        return jobs(*arguments or [name])[0]
 
     return compose
 

@@ -1,6 +1,6 @@
 """Train a GPT, for example `python train.py optim=megatron_fused_adam`. `--help` lists the settings."""
 
-from nemo_optim.training.main import main
+from nemo_optim.cli import train
 
 if __name__ == "__main__":
-    main()
+    train()

@@ -23,9 +23,12 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${sweep_folder:${exp_manager.explicit_log_dir},${exp_manager.resume_if_exists}}
+    dir: ${sweep_folder:${exp_manager.explicit_log_dir},${exp_manager.resume_if_exists},${exp_manager.exp_dir},${exp_manager.name}}
     # The hash keeps a job from resuming a different job that had the same number in an earlier sweep.
     subdir: ${hydra.job.num}_${digest:${hydra.overrides.task}}
+  callbacks:
+    sweep:
+      _target_: nemo_optim.training.sweep.Sweep
   help:
     template: |
       Train a GPT with megatron-core and an optimizer from NeMo's registry.

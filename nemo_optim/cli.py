@@ -6,7 +6,16 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nemo_optim.training.errors import ConfigError, TrainingError
+from nemo_optim.training.errors import user_message
+
+
+def train() -> None:
+    """Run the trainer, as `train.py` and `nemo-optim-train` do."""
+    try:
+        from nemo_optim.training import main as trainer
+    except ModuleNotFoundError as error:
+        sys.exit(_report_error(error))
+    trainer.main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,9 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _prepare(words[1:])  # Hydra's arguments, some of which argparse would take for its own
         args = _parser().parse_args(words)
         return args.action(args)
-    except (ConfigError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
     except BrokenPipeError:  # as after `| head`
         from nemo_optim.training.launch.console import discard_output
 
@@ -27,6 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+    except Exception as error:
+        return _report_error(error)
+
+
+def _report_error(error: Exception) -> int:
+    if (message := user_message(error)) is None:
+        raise error
+    print(f"error: {message}", file=sys.stderr)
+    return 1
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,10 +1,23 @@
 """Failures that the user can fix. The command line prints them without a traceback."""
 
+import errno
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from nemo_optim.errors import ConfigError as ConfigError
+
+SPREAD_MODEL = (
+    "spread the model over more GPUs or nodes with optim=distributed_fused_adam, "
+    "model.tensor_model_parallel_size or model.pipeline_model_parallel_size"
+)
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory")
+_PACKAGES = {"hydra": "hydra-core", "yaml": "pyyaml", "nemo": "nemo_toolkit", "megatron": "megatron-core"} | {
+    name: name for name in ("torch", "numpy", "omegaconf", "psutil", "tqdm", "transformers", "matplotlib")
+}
+"""The trainer's dependencies, by the name that imports each."""
 
 
 class TrainingError(RuntimeError):
@@ -50,5 +63,63 @@ def file_errors(message: str, path: object = None, kind: type[Exception] = Confi
     """Turn an `OSError` into `message`, which may use {path}, {reason} and the {file} that failed."""
     try:
         yield
-    except OSError as error:
-        raise kind(message.format(path=path, file=error.filename or path, reason=error.strerror)) from None
+    except Exception as error:
+        if (cause := _os_error(error)) is None:
+            raise
+        reason = cause.strerror or cause
+        raise kind(message.format(path=path, file=cause.filename or path, reason=reason)) from None
+
+
+def user_message(error: Exception) -> str | None:
+    """Give the cause and the fix of an error that the user can fix. None for any other, such as a bug."""
+    if isinstance(error, ConfigError | TrainingError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name in _PACKAGES:
+        return _missing_packages()
+    if reason := out_of_memory(error):
+        return f"{reason}. Lower model.micro_batch_size or model.seq_length, or {SPREAD_MODEL}."
+    cause = _os_error(error)
+    if cause and (cause.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(cause)):
+        return (
+            f"cannot write {cause.filename or 'a file'}: {cause.strerror}. Free some space, or choose "
+            "another disk for exp_manager.explicit_log_dir, data.cache_dir, $TMPDIR or $NUMBA_CACHE_DIR."
+        )
+    return None
+
+
+def out_of_memory(error: Exception) -> str | None:
+    """Describe a failed allocation in a line. None for any other error."""
+    text = str(error)
+    if not isinstance(error, MemoryError) and not (
+        isinstance(error, RuntimeError) and _NO_MEMORY.search(text)
+    ):
+        return None
+    size = re.search(r"allocate ([\d.]+ \w+)", text)
+    where = "the GPU is" if re.search("CUDA|HIP", text) else "this machine is"
+    return f"{where} out of memory" + (f" (an allocation of {size[1]} failed)" if size else "")
+
+
+def require_packages(*modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise ConfigError(_missing_packages())
+
+
+def _missing_packages() -> str:
+    """Name the dependencies that are absent, as after `pip install --no-deps`."""
+    missing = [name for module, name in _PACKAGES.items() if find_spec(module) is None]
+    return (
+        f"this command needs packages that are not installed. Missing here: {', '.join(missing)}. Install "
+        "nemo-optim again, without --no-deps. The optimizers and `nemo-optim doctor` work without them."
+    )
+
+
+def _os_error(error: Exception) -> OSError | None:
+    """Find the system's error. safetensors and tokenizers, written in Rust, give it only as text."""
+    if isinstance(error, OSError):
+        return error
+    found = (
+        None
+        if isinstance(error, ConfigError | TrainingError)
+        else re.search(r"\(os error (\d+)\)", str(error))
+    )
+    return OSError(int(found[1]), os.strerror(int(found[1]))) if found else None

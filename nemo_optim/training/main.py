@@ -6,10 +6,10 @@ Nothing here loads torch, NeMo or megatron-core until the settings and the data 
 import os
 import signal
 import sys
-import tempfile
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,33 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
+from nemo_optim.training.checkpoints.ownership import check_run_folder
 from nemo_optim.training.checkpoints.run_folder import RunFolder
-from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.checkpoints.store import peek, starting_points
 from nemo_optim.training.config.hydra_glue import CONF, explain_error, set_up_hydra, to_config
-from nemo_optim.training.config.paths import default_folder, digest
 from nemo_optim.training.config.resolve import resolve_config, resolve_devices, resolve_job
 from nemo_optim.training.config.schema import Config
+from nemo_optim.training.config.typed_paths import quote_paths
 from nemo_optim.training.config.user_config import load_user_config
 from nemo_optim.training.config.validation import max_seconds
-from nemo_optim.training.errors import ConfigError, TrainingError
+from nemo_optim.training.errors import ConfigError, require_packages, user_message
 from nemo_optim.training.launch.console import discard_output, fail, first_to_print
 from nemo_optim.training.launch.environment import cuda_variables
 from nemo_optim.training.launch.log_filters import import_quietly, plain_warnings
 from nemo_optim.training.launch.signals import StopRequest, exit_with_parent
 from nemo_optim.training.launch.stall import warning_of_stalls
+from nemo_optim.training.launch.submitit import in_submitit_job, pass_on, run_task
 from nemo_optim.training.launch.worker import run_rank
 from nemo_optim.training.launch.world import World, is_first_rank, read_world
 from nemo_optim.training.reporting.wandb_log import check_wandb
+from nemo_optim.training.sweep import Sweep
+
+_Action = Callable[[Config, set[str]], int]
+"""What to do with a job's settings. It returns the signal that stopped it early, or 0."""
 
 
 def main() -> None:
@@ -49,51 +55,24 @@ def main() -> None:
 
 def prepare(arguments: list[str]) -> None:
     """Fill the token cache for the job, or the sweep, that these arguments would start."""
-    _for_each_job(
-        arguments, lambda config, _: print(data.prepare(config, _saved_fingerprint(config)), flush=True)
-    )
+    _for_each_job(arguments, _prepare)
 
 
-def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], None]) -> None:
+def _for_each_job(arguments: list[str], action: _Action) -> None:
     """Call `action` with each job's checked settings, and the keys that the user has set."""
     set_up_hydra()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.
-    failed = False
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def job(settings: DictConfig) -> None:
-        nonlocal failed
-        try:
-            overrides = HydraConfig.get().overrides.task
-            overridden = {override.lstrip("+").partition("=")[0] for override in overrides}
-            config, explicit = to_config(settings, in_file, overridden), in_file | overridden
-            resolve_config(config, explicit)
-            action(config, explicit)
-        except (ConfigError, TrainingError) as error:
-            failed = True
-            fail(str(error))
-            # One bad job does not end a sweep, unless other ranks may be waiting for this one.
-            if "LOCAL_WORLD_SIZE" in os.environ:
-                sys.exit(1)
+        _run_job(settings, in_file, action)
 
     try:
         arguments, in_file = load_user_config(arguments)
-        with ExitStack() as stack:
+        with Sweep().running(arguments, ranks_jobs=action is _train), ExitStack() as stack:
             stack.callback(setattr, sys, "argv", sys.argv)
-            sys.argv = [sys.argv[0], *arguments]
-            OmegaConf.register_new_resolver(
-                "sweep_folder", cache(partial(_sweep_folder, stack)), replace=True
-            )
-            OmegaConf.register_new_resolver("digest", digest, replace=True)
+            sys.argv = [sys.argv[0], *quote_paths(arguments)]
             job()
-    except (ConfigError, HydraException, OmegaConfBaseException) as error:
-        failed = True
-        fail(explain_error(error))
-    except ValueError as error:
-        if not str(error).startswith("Config group override"):  # Hydra has no class for this one
-            raise
-        failed = True
-        fail("optim=, model= and data= each take the name of a choice. --help lists them.")
     except BrokenPipeError:  # as after `| head`
         discard_output()
         sys.exit(128 + signal.SIGPIPE)
@@ -102,24 +81,75 @@ def _for_each_job(arguments: list[str], action: Callable[[Config, set[str]], Non
             if first:
                 print("interrupted", file=sys.stderr)
         sys.exit(130)
-    if failed:
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        fail(message)
+        sys.exit(1)
+    if Sweep().failed:
         sys.exit(1)
 
 
-def _sweep_folder(stack: ExitStack, folder: str | None, resume: bool) -> str:
-    """Name a sweep's folder. Hydra creates it on every rank, so all but rank 0 get a temporary one."""
-    if not is_first_rank():
-        return stack.enter_context(tempfile.TemporaryDirectory())
-    return folder or default_folder(resume)
+def _explain(error: Exception) -> str | None:
+    """Explain an error from outside the jobs. None if it is not one that the user can fix."""
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        return explain_error(error)
+    if str(error).startswith("Config group override"):  # Hydra has no class for this one
+        return "optim=, model= and data= each take the name of a choice. --help lists them."
+    if type(error).__module__.startswith("submitit."):
+        return f"submitit has given up on the sweep, and leaves any other jobs running. {str(error).strip()}"
+    return user_message(error)
 
 
-def _train(config: Config, explicit: set[str]) -> None:
+def _run_job(settings: DictConfig, in_file: set[str], action: _Action) -> None:
+    """Run one job, and record how it ended. A launcher may call this in another process."""
+    command = HydraConfig.get()
+    requeued = Sweep().start_job(command)
+    try:
+        overridden = {override.lstrip("+").partition("=")[0] for override in command.overrides.task}
+        config, explicit = to_config(settings, in_file, overridden), in_file | overridden
+        resolve_config(config, explicit)
+        config.exp_manager.resume_if_exists |= requeued
+        stopped_by = action(config, explicit)
+        Sweep().end_job(command)
+        if stopped_by and not (in_submitit_job() and pass_on(stopped_by)):
+            sys.exit(128 + stopped_by)
+    except Exception as error:
+        message = user_message(error)
+        if message is None and (command.mode != RunMode.MULTIRUN or isinstance(error, BrokenPipeError)):
+            raise
+        _fail_job(message or traceback.format_exc().rstrip())
+        # One bad job does not end a sweep, unless other ranks may be waiting for this one.
+        if "LOCAL_WORLD_SIZE" in os.environ and not in_submitit_job():
+            sys.exit(1)
+
+
+def _fail_job(message: str) -> None:
+    fail(message)
+    Sweep().end_job(HydraConfig.get(), message)
+
+
+def _fail_sweep(message: str) -> None:
+    _fail_job(message)
+    Sweep().finish()
+
+
+def _prepare(config: Config, explicit: set[str]) -> int:
+    print(data.prepare(config, _saved_fingerprint(config)), flush=True)
+    return 0
+
+
+def _train(config: Config, explicit: set[str]) -> int:
     command, world = HydraConfig.get(), read_world()
     sweep = command.mode == RunMode.MULTIRUN
     if sweep and is_first_rank():
         print(f"sweep job {command.job.num}: {' '.join(command.overrides.task)}", flush=True)
     resolve_devices(config.trainer, world, _count_gpus)
-    resolve_job(config, explicit, world, command.runtime.output_dir if sweep else None)
+    resolve_job(config, explicit, world, command.runtime.output_dir if sweep else None, Sweep().command)
+    # Every rank that knows the folder checks it, so that none is left waiting for rank 0.
+    if folder := command.runtime.output_dir if sweep else config.exp_manager.explicit_log_dir:
+        check_run_folder(Path(folder).expanduser(), config.data.tokenizer)
+    require_packages("torch", "nemo", "megatron")  # They would be imported only after tokenizing.
     with cuda_variables(
         # Libraries open a context on any GPU that they see. A sweep's next job may need the GPUs, though.
         hide_gpus=config.trainer.accelerator == "cpu" and not sweep,
@@ -128,9 +158,7 @@ def _train(config: Config, explicit: set[str]) -> None:
     ):
         # Load before the ranks connect, so that none times out while another is tokenizing.
         corpus = data.load_corpus(config, _saved_fingerprint(config))
-        stopped_by = _launch(config, world, corpus)
-    if stopped_by:
-        sys.exit(128 + stopped_by)
+        return _launch(config, world, corpus)
 
 
 def _count_gpus() -> int:
@@ -147,7 +175,9 @@ def _launch(config: Config, world: World | None, corpus: data.Corpus) -> int:
     devices, timeout = config.trainer.devices or 1, config.trainer.distributed_timeout_minutes
     train = partial(_train_rank, config, corpus)
     if world is not None and world.size > 1:  # These ranks check their GPUs together, so that all stop.
-        return run_rank(train, world, timeout)
+        if in_submitit_job():
+            return run_task(train, world, timeout)
+        return run_rank(train, world, timeout, _fail_sweep)
     require_gpus(config.trainer.accelerator, devices)
     return spawn(train, devices, timeout) if devices > 1 else train(World())
 
@@ -176,6 +206,10 @@ def _train_rank(config: Config, corpus: data.Corpus, world: World) -> int:
 
 
 def _saved_fingerprint(config: Config) -> dict[str, Any] | None:
-    """Read the data's fingerprint from the run's newest checkpoint, if this rank knows of one."""
-    folder = config.exp_manager.explicit_log_dir
-    return CheckpointStore(Path(folder).expanduser()).peek("data") if folder else None
+    """Read the data's fingerprint from the checkpoint to resume from, if this rank knows of one."""
+    try:
+        return peek(starting_points(config.exp_manager), "data")
+    except ConfigError:
+        if is_first_rank():  # The others may not know that the run has checkpoints of its own.
+            raise
+        return None

@@ -30,6 +30,7 @@ from nemo_optim.training.launch.process_groups import barrier
 from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
 from nemo_optim.training.launch.stall import note_progress
 from nemo_optim.training.models.gpt import build_model, forward_step, resolve_dtype
+from nemo_optim.training.models.memory import require_memory
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
 from nemo_optim.training.optim import build_optimizer, build_scaler, build_scheduler, check_optim
@@ -60,7 +61,7 @@ def run(config: Config, corpus: Corpus, device: torch.device, folder: RunFolder,
             load_pretrained(config.model.init_from, trainer.model, trainer.optimizer)
         rows = banner.describe_run(trainer.state, trainer.gradients.per_step)
         if is_rank_0:
-            moved = folder.prepare(config, resume is not None, resume.damaged if resume else [])
+            moved = folder.prepare(config, bool(resume and resume.own), resume.damaged if resume else [])
             print(
                 table([*rows, ("run folder", str(path)), *banner.describe_resume(resume), *moved]), flush=True
             )
@@ -88,6 +89,7 @@ class Trainer:
         """Build the model, optimizer, scheduler and scaler. The default process group must exist."""
         check_optim(config.optim, config.trainer.max_steps)
         dtype = resolve_dtype(precision or config.trainer.precision, device)
+        require_memory(config, corpus.vocab_size, dtype, device)
         scaler = build_scaler(config.scaler, dtype, device)
         with model_parallel(config, device):
             model = build_model(

@@ -9,7 +9,7 @@ from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS
 from omegaconf import OmegaConf
 
 NEED_APEX = {"fused_adam", "lamb", "distributed_fused_adam"}
-KEYS = {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second"}
+KEYS = {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "consumed_tokens"}
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])

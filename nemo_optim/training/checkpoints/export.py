@@ -18,7 +18,7 @@ from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.training.checkpoints.store import MANIFEST, CheckpointStore, find_damage, read_manifest
 from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, Architecture
 from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
-from nemo_optim.training.errors import ConfigError
+from nemo_optim.training.errors import ConfigError, file_errors, out_of_memory
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.log_filters import quiet_transformers
 from nemo_optim.training.models.hf_conversion import to_transformers, transformers_name
@@ -27,17 +27,22 @@ from nemo_optim.training.models.hf_conversion import to_transformers, transforme
 def export(run: Path, out: Path) -> str:
     """Export a run's newest intact checkpoint, or the one given. `out` appears complete or not at all."""
     run, out = run.expanduser(), out.expanduser()
-    try:
+    with file_errors("cannot read {file}: {reason}.", run):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ConfigError(f"{out} already exists. Give a new or an empty folder.")
         checkpoint = _choose(run)
         manifest = read_manifest(checkpoint)
-        with creating_folder(out.resolve()) as draft, quiet_transformers():
+    try:
+        with (
+            file_errors("cannot export to {path}: {reason}. Fix that, or give another folder.", out),
+            creating_folder(out.resolve()) as draft,
+            quiet_transformers(),
+        ):
             count = _write(checkpoint, manifest, draft)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot export {run}: {error.filename or out}: {error.strerror or error}."
-        ) from None
+    except (MemoryError, RuntimeError) as error:
+        if (reason := out_of_memory(error)) is None:
+            raise
+        raise ConfigError(f"cannot export {run}: {reason}. It takes over 4 bytes per parameter.") from None
     return f"exported step {manifest['progress']['step']}, {count:,} parameters in fp32: {out}"
 
 

@@ -1,22 +1,15 @@
 """Describes a checkpoint and verifies its checksums, without loading a tensor."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nemo_optim.checkpoint.dcp import METADATA, read_metadata
-from nemo_optim.training.checkpoints.store import (
-    CHECKSUMS,
-    MANIFEST,
-    CheckpointStore,
-    find_damage,
-    read_manifest,
-)
+from nemo_optim.checkpoint.dcp import read_metadata
+from nemo_optim.training.checkpoints.store import checkpoints_at, find_damage, read_manifest
 from nemo_optim.training.config.layout import describe_split
-from nemo_optim.training.errors import ConfigError, file_errors
+from nemo_optim.training.errors import file_errors
 from nemo_optim.training.launch.console import table
 
 _Row = tuple[str, str]
@@ -25,7 +18,7 @@ _Row = tuple[str, str]
 def inspect(path: Path) -> tuple[str, bool]:
     """Describe a checkpoint, or a run's newest. Returns the text, and whether the checkpoint is intact."""
     with file_errors("cannot read {file}: {reason}.", path):
-        folder, *older = _find(path.expanduser())
+        folder, *older = checkpoints_at(path.expanduser())
         rows, damage = [("checkpoint", str(folder))], find_damage(folder.resolve(), 0, 1)
         if damage is None:
             rows += [*_from_manifest(read_manifest(folder)), *_from_tensors(folder)]
@@ -36,24 +29,8 @@ def inspect(path: Path) -> tuple[str, bool]:
     rows.append(("on disk", f"{_size(sum(sizes))} in {len(sizes)} files"))
     if older:
         rows.append(("older", f"{', '.join(other.name for other in older)} (not checked)"))
-    rows.append(("integrity", f"DAMAGED: {damage}" if damage else "whole: every file matches its SHA-256"))
+    rows.append(("integrity", f"DAMAGED: {damage}" if damage else "intact: every file matches its SHA-256"))
     return table(rows), damage is None
-
-
-def _find(path: Path) -> list[Path]:
-    """List the checkpoint that `path` means, followed by any older ones of its run."""
-    advice = "Give a run folder, or one of its checkpoints/step_N."
-    if not path.is_dir():
-        raise ConfigError(f"{path} {'is a file' if path.exists() else 'does not exist'}. {advice}")
-    if found := CheckpointStore(path).complete() or (
-        path.name == "checkpoints" and CheckpointStore(path.parent).complete()
-    ):
-        return found
-    if re.match(r"step_\d", path.name) or any(
-        (path / name).exists() for name in (MANIFEST, METADATA, CHECKSUMS)
-    ):
-        return [path]
-    raise ConfigError(f"{path} has no checkpoint. {advice}")
 
 
 def _from_manifest(manifest: dict[str, Any]) -> Iterator[_Row]:

@@ -2,24 +2,30 @@
 
 import itertools
 import os
+import re
 import socket
 from pathlib import Path
 from typing import TextIO
 
-from omegaconf import OmegaConf
-
-from nemo_optim.checkpoint.atomic import creating_folder, replace_text
+from nemo_optim.checkpoint.atomic import creating_folder
+from nemo_optim.training.checkpoints.ownership import (
+    copies_tokenizer,
+    plot_file,
+    read_head,
+    settings_file,
+    write_settings,
+)
 from nemo_optim.training.checkpoints.store import CheckpointStore
-from nemo_optim.training.config.paths import EVENTS, METRICS, PLOT, RESUMES, WANDB_ID
+from nemo_optim.training.config.paths import EVENTS, METRICS, RESUMES, SETTINGS, TOKENIZER, WANDB_ID
 from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
-from nemo_optim.training.errors import ConfigError, file_errors
+from nemo_optim.training.data.tokenizer import save_tokenizer
+from nemo_optim.training.errors import ConfigError, TrainingError, file_errors
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.locks import lock_file
 
 _KEY = "exp_manager.explicit_log_dir"
-_UNWRITABLE = "cannot write {file}: {reason}. Set " + _KEY + " to a folder that you can write to."
-_ATTEMPT_FILES = ("config.yaml", RESUMES, EVENTS, PLOT, WANDB_ID, METRICS)
+_UNWRITABLE = "cannot write {file}: {reason}. Fix that, or set " + _KEY + " to another folder."
+_ATTEMPT_FILES = (RESUMES, EVENTS, WANDB_ID, METRICS)
 
 
 class RunFolder:
@@ -44,12 +50,16 @@ class RunFolder:
                 self._acquire()
                 if (self.path / METRICS).exists():
                     raise ConfigError(f"another job has just run in {self.path}. Start again, or set {_KEY}.")
+            settings = settings_file(self.path)
             if not resuming and (self.path / METRICS).exists():
                 (earlier := self._unused_name("attempt_")).mkdir()
-                for file in filter(Path.exists, (self.path / name for name in _ATTEMPT_FILES)):
+                files = [settings, plot_file(self.path), *(self.path / name for name in _ATTEMPT_FILES)]
+                for file in filter(Path.exists, files):
                     file.rename(earlier / file.name)
                 rows.append(("restarted", f"there is no checkpoint; the earlier metrics are in {earlier}"))
-            replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.structured(config)))
+            write_settings(settings, config)
+            if settings.name != SETTINGS:
+                rows.append(("settings", f"{settings}, as {SETTINGS} there is yours"))
             self._copy_tokenizer(config.data.tokenizer, resuming)
         store.clear_leftovers()
         return rows + [("set aside", str(store.set_aside(path))) for path in damaged]
@@ -65,24 +75,23 @@ class RunFolder:
         self._claimed = True
         try:
             self._lock = lock_file(path, wait=False)
-            self._lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=self._lock, flush=True)
         except BlockingIOError:
-            holder = path.read_text().strip() or "starting"
+            holder = read_head(path).decode(errors="replace").strip() or "starting"
             raise ConfigError(
                 f"{self.path} is in use by a live job ({holder}). Stop that one, or set {_KEY}."
             ) from None
         except OSError as error:
             warn(f"{self.path} cannot be locked ({error.strerror}). Make sure that no other job uses it.")
+            return
+        if re.fullmatch(rb"(process \d+ on .*\n)?", read_head(path)):  # Else it is another program's.
+            with file_errors(_UNWRITABLE, path):
+                os.ftruncate(self._lock.fileno(), 0)
+                os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
     def _copy_tokenizer(self, name: str, resuming: bool) -> None:
         """Copy the tokenizer for a later export, by when the original may have moved or changed."""
-        copy = self.path / "tokenizer"
-        if (
-            name == BYTES
-            or (resuming and copy.is_dir())
-            or Path(name).expanduser().resolve() == copy.resolve()
-        ):
+        copy = self.path / TOKENIZER
+        if not copies_tokenizer(self.path, name) or (resuming and copy.is_dir()):
             return
         with creating_folder(copy, self.path / ".tokenizer.new") as draft:
             save_tokenizer(name, draft)
@@ -91,3 +100,24 @@ class RunFolder:
 
     def _unused_name(self, prefix: str) -> Path:
         return next(path for n in itertools.count(1) if not (path := self.path / f"{prefix}{n}").exists())
+
+
+class FolderWatch:
+    """Notices that the run folder has been moved. Its checkpoints and its metrics would then part ways."""
+
+    def __init__(self, folder: Path, ranks: int) -> None:
+        self._path = folder.absolute() if ranks > 1 else folder  # The other ranks use the absolute path.
+        self._identity = self._path.stat() if self._path.exists() else None
+
+    def check(self) -> None:
+        try:
+            if self._identity is None or os.path.samestat(self._path.stat(), self._identity):
+                return
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError:  # A network file system may recover. If not, the next write reports it.
+            return
+        raise TrainingError(
+            f"the run folder {self._path} was renamed, moved or deleted during training. To resume from its "
+            f"last checkpoint, move it back, or give its new path as {_KEY}."
+        )

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import CheckpointException
 from nemo_optim.checkpoint.dcp import Chunk, write_chunks
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.parallel.agreement import all_gather
+from nemo_optim.training.checkpoints.run_folder import FolderWatch
 from nemo_optim.training.checkpoints.state import build_manifest, local_chunks
 from nemo_optim.training.checkpoints.store import CheckpointStore, checksum
 from nemo_optim.training.errors import TrainingError
@@ -29,6 +30,7 @@ class AsyncSaver:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
+        self._watch = FolderWatch(store.root.parent, dist.get_world_size()) if dist.get_rank() == 0 else None
 
     @property
     def failed(self) -> bool:
@@ -45,6 +47,8 @@ class AsyncSaver:
         """Wait until the latest save is complete on disk. Raises `TrainingError` if it failed."""
         self.join()
         if self._failure is not None:
+            if self._watch:
+                self._watch.check()  # That would be the cause.
             raise TrainingError(self._failure)
 
     def join(self) -> None:
@@ -57,7 +61,8 @@ class AsyncSaver:
             files = write_chunks(partial, chunks, group)
             chunks.clear()
             sums = all_gather({path.name: checksum(path) for path in files}, group)
-            if group.rank() == 0:
+            if self._watch:
+                self._watch.check()
                 merged = {name: digest for part in sums for name, digest in part.items()}
                 self._store.commit(partial, manifest, merged, self._state.config.checkpoint.keep)
             dist.barrier(group)

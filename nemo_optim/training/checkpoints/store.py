@@ -11,12 +11,19 @@ from typing import Any
 
 from nemo_optim.checkpoint.atomic import commit_folder, remove_folder, replace_text, sync
 from nemo_optim.checkpoint.versions import check_format_version
+from nemo_optim.training.config.schema import ExpManagerConfig
+from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
 FORMAT_VERSION = 2
 MANIFEST, CHECKSUMS = "checkpoint.json", "SHA256SUMS"
 _METADATA = ".metadata"  # torch's, named here too as this module is read before torch is imported
 _PARTIAL, _PRUNED = ".partial", ".pruned"
+_OUR_FOLDER = re.compile(r"step_(\d{8}|[1-9]\d{8,})(\.partial|\.pruned)?")
+# With the temporary names of torch and of `replace_text`, and what NFS and file browsers leave.
+_OUR_FILE = re.compile(
+    r"checkpoint\.json|SHA256SUMS|\.metadata(\.tmp)?|__\d+_\d+\.distcp|\.partial-\w{8}|\.nfs\w+|\.DS_Store"
+)
 
 
 def checksum(path: Path) -> str:
@@ -29,6 +36,7 @@ class CheckpointStore:
 
     def __init__(self, run_folder: Path) -> None:
         self.root = run_folder / "checkpoints"
+        self._spared: set[Path] = set()
 
     def complete(self) -> list[Path]:
         """List the committed checkpoints, newest first."""
@@ -36,11 +44,7 @@ class CheckpointStore:
         return sorted(found, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
 
     def peek(self, key: str) -> Any:
-        """Read an entry of the newest readable manifest, without verifying checksums, or return None."""
-        for folder in self.complete():
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                return read_manifest(folder)[key]
-        return None
+        return peek(self.complete(), key)
 
     def partial(self, step: int) -> Path:
         return self.root / f"step_{step:08d}{_PARTIAL}"
@@ -49,7 +53,8 @@ class CheckpointStore:
         """Remove what a killed job was writing or pruning."""
         for suffix in (_PARTIAL, _PRUNED):
             for path in self.root.glob(f"step_*{suffix}"):
-                _remove(path)
+                if self._is_ours(path):
+                    _remove(path)
 
     def set_aside(self, damaged: Path) -> Path:
         """Rename a damaged checkpoint, since its step will be saved again."""
@@ -67,8 +72,55 @@ class CheckpointStore:
         )
         commit_folder(partial, partial.with_suffix(""))
         sync(self.root.parent)
-        for old in self.complete()[keep:]:
-            _remove(old)
+        for old in [path for path in self.complete() if _OUR_FOLDER.fullmatch(path.name)][keep:]:
+            if self._is_ours(old):
+                _remove(old)
+
+    def _is_ours(self, folder: Path) -> bool:
+        """Whether the trainer wrote a folder and all that is in it. Warns once if a user added to it."""
+        if not _OUR_FOLDER.fullmatch(folder.name) or folder.is_symlink() or not folder.is_dir():
+            return False
+        added = sorted(name for name in os.listdir(folder) if not _OUR_FILE.fullmatch(name))
+        if added and folder not in self._spared:
+            self._spared.add(folder)
+            warn(f"{folder} is not deleted, because it holds {added[0]}, which the trainer did not write.")
+        return not added
+
+
+def checkpoints_at(path: Path, label: str = "") -> list[Path]:
+    """List the checkpoint at `path`, or a run's if that is a run folder, newest first.
+
+    Raises `ConfigError` if there is none. `label` goes before the path in its message.
+    """
+    advice = "Give a run folder, or one of its checkpoints/step_N."
+    if not path.is_dir():
+        raise ConfigError(f"{label}{path} {'is a file' if path.exists() else 'does not exist'}. {advice}")
+    if found := CheckpointStore(path).complete() or (
+        path.name == "checkpoints" and CheckpointStore(path.parent).complete()
+    ):
+        return found
+    if re.match(r"step_\d", path.name) or any(
+        (path / name).exists() for name in (MANIFEST, _METADATA, CHECKSUMS)
+    ):
+        return [path]
+    raise ConfigError(f"{label}{path} has no checkpoint. {advice}")
+
+
+def peek(checkpoints: list[Path], key: str) -> Any:
+    """Read an entry of the first readable manifest, without verifying checksums, or return None."""
+    for folder in checkpoints:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return read_manifest(folder)[key]
+    return None
+
+
+def starting_points(settings: ExpManagerConfig) -> list[Path]:
+    """List the checkpoints that a run may start from: its own, or else those of `resume_from_checkpoint`."""
+    folder, source = settings.explicit_log_dir, settings.resume_from_checkpoint
+    own = CheckpointStore(Path(folder).expanduser()).complete() if folder else []
+    if own or not source:
+        return own
+    return checkpoints_at(Path(source).expanduser(), "exp_manager.resume_from_checkpoint=")
 
 
 def _remove(folder: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
@@ -24,6 +24,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from nemo_optim.training.config.keys import flatten, unquoted
 from nemo_optim.training.config.nemo.translation import convert
 from nemo_optim.training.config.schema import Config
+from nemo_optim.training.config.typed_paths import retag_paths
 from nemo_optim.training.errors import ConfigError, file_errors, suggest
 
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
@@ -66,7 +67,7 @@ def set_up_hydra() -> None:
     OmegaConf.register_new_resolver("sum", lambda x, y: x + y, replace=True)
     ConfigStore.instance().store(name="schema", node=Config)
     Plugins.instance()  # registers Hydra's own file source, which the next line replaces
-    SourcesRegistry.instance().types["file"] = _FileSource
+    SourcesRegistry.instance().types["file"] = FileConfigSource
 
 
 def compose_config(overrides: list[str]) -> Config:
@@ -77,7 +78,7 @@ def compose_config(overrides: list[str]) -> Config:
 
 
 def _loader() -> type:
-    """Build OmegaConf's loader, less YAML 1.1's habit of reading 010 as octal and 1:00:00:00 in base 60."""
+    """Build OmegaConf's loader, but read paths as text, and neither 010 in octal nor 1:00:00 in base 60."""
     loader = get_yaml_loader()
 
     def number(self: Any, node: yaml.ScalarNode) -> Any:
@@ -87,12 +88,19 @@ def _loader() -> type:
             return int(node.value)
         return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
 
+    def document(self: Any, node: yaml.Node) -> Any:
+        retag_paths(node)
+        return yaml.SafeLoader.construct_document(self, node)
+
+    loader.construct_document = document
     for kind in ("int", "float"):
         loader.add_constructor(f"tag:yaml.org,2002:{kind}", number)
     return loader
 
 
-class _FileSource(FileConfigSource):
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Reads files through `read_yaml`. Under any other name, Hydra would refuse it in a launcher's job."""
+
     def load_config(self, config_path: str) -> ConfigResult:
         if (path := self._find(config_path)) is None:
             return super().load_config(config_path)  # for its error
@@ -134,7 +142,7 @@ def explain_error(error: BaseException) -> str:
     if isinstance(error, OverrideParseException):
         return (
             f"cannot read '{error.override}'. Write key=value, and quote a value that has spaces or "
-            "punctuation twice, as in \"data.path='my (1).txt'\"."
+            "punctuation twice, as in \"data.text_key='my text (1)'\"."
         )
     cause = error.__cause__ or error.__context__ if isinstance(error, HydraException) else error
     if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:

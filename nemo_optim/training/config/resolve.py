@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_optim.training.config.hydra_glue import CONF, read_yaml
 from nemo_optim.training.config.layout import resolve_layout
-from nemo_optim.training.config.paths import METRICS, default_folder, is_requeued
+from nemo_optim.training.config.paths import METRICS, default_folder, experiment_folder, is_requeued
 from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, model_options, read_hf_config
 from nemo_optim.training.config.schema import (
     ACTIVATIONS,
@@ -37,23 +37,29 @@ def resolve_devices(trainer: TrainerConfig, world: World | None, count_gpus: Cal
 
 
 def resolve_job(
-    config: Config, explicit: Collection[str], world: World | None, sweep_folder: str | None
+    config: Config, explicit: Collection[str], world: World | None, sweep_folder: str | None, command: str
 ) -> None:
-    """Resolve the rest for training. Only rank 0 names the run folder, and it tells the others later."""
-    config.exp_manager.resume_if_exists |= is_requeued()  # false is meant for the job's first start
+    """Resolve the rest for training. Only rank 0 names the run folder, and it tells the others later.
+
+    `command` is the hash of the command line.
+    """
     resolve_clip(config, trainer_overridden="trainer.gradient_clip_val" in explicit)
     if world is None or world.rank == 0:
-        _resolve_run_folder(config.exp_manager, sweep_folder)
+        _resolve_run_folder(config.exp_manager, sweep_folder, command)
+    config.exp_manager.resume_if_exists |= is_requeued()  # false is meant for the job's first start
     resolve_layout(config, world, micro_overridden="model.micro_batch_size" in explicit)
 
 
-def _resolve_run_folder(settings: ExpManagerConfig, sweep_folder: str | None) -> None:
+def _resolve_run_folder(settings: ExpManagerConfig, sweep_folder: str | None, command: str) -> None:
     resume, key = settings.resume_if_exists, "exp_manager.explicit_log_dir"
-    settings.explicit_log_dir = sweep_folder or settings.explicit_log_dir or default_folder(resume)
-    folder = Path(settings.explicit_log_dir).expanduser()
+    experiment = experiment_folder(settings.exp_dir, settings.name)
+    chosen = sweep_folder or settings.explicit_log_dir or default_folder(command, resume, experiment)
+    settings.explicit_log_dir, folder = chosen, Path(chosen).expanduser()
+    if experiment and not folder.resolve().is_relative_to(Path(experiment).resolve()):
+        warn(f"exp_manager.exp_dir and exp_manager.name have no effect, as {key} names the run folder.")
     if folder.is_file():
         raise ConfigError(f"{key}={folder} is a file. Choose a folder.")
-    if not resume and any((folder / name).exists() for name in (METRICS, "checkpoints")):
+    if not (resume or is_requeued()) and any((folder / name).exists() for name in (METRICS, "checkpoints")):
         raise ConfigError(
             f"{key}={folder} already holds a run, and exp_manager.resume_if_exists=false. Choose another "
             "folder, or delete that one."

@@ -99,7 +99,10 @@ class ScalerConfig:
 @dataclass
 class ExpManagerConfig:
     explicit_log_dir: str | None = None
+    exp_dir: str | None = None
+    name: str | None = None
     resume_if_exists: bool = True
+    resume_from_checkpoint: str | None = None
     create_wandb_logger: bool = False
     wandb_logger_kwargs: dict[str, Any] = field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from nemo_optim.training.errors import ConfigError, TrainingError
+from nemo_optim.training.errors import user_message
 from nemo_optim.training.launch.console import fail, first_to_print
 from nemo_optim.training.launch.signals import exit_with_parent
 from nemo_optim.training.launch.world import World
@@ -30,15 +30,15 @@ def run_rank(
         return train(world)
     except Exception as error:
         try:
-            report(_explain(error, world, timeout_minutes))
+            report(explain_failure(error, world, timeout_minutes))
             sys.stdout.flush()
         finally:
             os._exit(1)  # An orderly exit would wait for collectives that can no longer finish.
 
 
-def _explain(error: Exception, world: World, minutes: float) -> str:
-    if isinstance(error, ConfigError | TrainingError):
-        return str(error)
+def explain_failure(error: Exception, world: World, minutes: float) -> str:
+    if message := user_message(error):
+        return message
     text = f"rank {world.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if isinstance(error, RuntimeError) and any(w in str(error).lower() for w in ("timed out", "timeout")):
         text += (

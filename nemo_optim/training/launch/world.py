@@ -68,8 +68,14 @@ def srun_step() -> Step | None:
     return None if differs and os.environ.get("WORLD_SIZE") else read_step()
 
 
-def is_first_rank() -> bool:
-    with suppress(ConfigError):  # `read_world` reports it.
+def own_rank() -> int:
+    """Read this process's rank without raising. `read_world` reports variables that are wrong."""
+    with suppress(ConfigError):
         if step := srun_step():
-            return step.rank == 0
-    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+            return step.rank
+    rank = os.environ.get("RANK", "") if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+    return int(rank) if rank.isdecimal() else 0
+
+
+def is_first_rank() -> bool:
+    return own_rank() == 0

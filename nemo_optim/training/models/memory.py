@@ -5,18 +5,23 @@ resumed run therefore decides as the first run did, and adds up its gradients in
 """
 
 import os
+import re
 
+import psutil
 import torch
+import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.training.config.schema import Config, ModelConfig
+from nemo_optim.training.errors import SPREAD_MODEL, ConfigError
 
 _USABLE = 0.75
 """The rest is left for communication buffers, the allocator's waste and the error of the estimate."""
 _STATE_BYTES = 12
 """Per parameter, at most: two moments and a master."""
+_PLAIN = (None, 0, "fp32", "float32")
 
 
 def unsharded_gradients_fit(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
@@ -28,6 +33,31 @@ def unsharded_gradients_fit(config: Config, model: GPTModel, optimizer: Distribu
     needed = count * per_parameter + activation_bytes(config.model, model.vocab_size, weight.itemsize)
     usable = _USABLE * device_bytes(weight.device, config.trainer.devices or 1)
     return not all_reduce_max([needed > usable], weight.device)[0]
+
+
+def require_memory(config: Config, vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise `ConfigError` if a rank's weights, gradients and moments cannot fit, even with nothing else.
+
+    Linux grants memory that it does not have, and kills the process without a message when it is used.
+    """
+    shape, optim, ranks = config.model, config.optim, config.trainer.devices or 1
+    splits, width = shape.tensor_model_parallel_size * shape.pipeline_model_parallel_size, shape.hidden_size
+    mlp_width = shape.ffn_hidden_size or 4 * width
+    count = shape.num_layers * width * (4 * width + 2 * mlp_width) + vocab_size * width
+    # Options may narrow or offload an Adam's two moments, and other optimizers may have none.
+    changed = any(re.search("dtype$|offload", key) and value not in _PLAIN for key, value in optim.items())
+    state = dtype.itemsize + (8 if "adam" in optim["name"] and not changed else 0)
+    shards = dist.get_world_size() // splits if optim["name"].startswith("distributed") else 1
+    needed = count / splits * (dtype.itemsize + (state / shards if config.trainer.max_steps else 0))
+    available = device_bytes(device, ranks) + (
+        psutil.swap_memory().total // ranks if device.type == "cpu" else 0
+    )
+    if needed > available:
+        raise ConfigError(
+            f"model.num_layers={shape.num_layers} and model.hidden_size={width} make {count:,} parameters, "
+            f"which need at least {needed / 2**30:,.1f} GiB of memory on each rank. A rank here has "
+            f"{available / 2**30:,.1f} GiB. Lower them, or {SPREAD_MODEL}."
+        )
 
 
 def activation_bytes(shape: ModelConfig, vocab_size: int, itemsize: int) -> float:

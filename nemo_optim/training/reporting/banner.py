@@ -33,7 +33,8 @@ def print_already_finished(resume: ResumePoint, folder: Path) -> None:
 def describe_resume(resume: ResumePoint | None) -> list[tuple[str, str]]:
     if resume is None:
         return []
-    return [("resumed", f"after step {resume.step}"), *(("changed", change) for change in resume.changes)]
+    origin = "" if resume.own else f" of {resume.folder}"
+    return [("resumed", f"after step {resume.step}{origin}"), *(("changed", text) for text in resume.changes)]
 
 
 def describe_run(state: TrainState, reduces_per_step: bool) -> list[tuple[str, str]]:

@@ -1,6 +1,5 @@
 """Reads the logged steps of a run folder. The run may be live, or have been killed in mid-line."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,11 +11,13 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
+from nemo_optim.training.checkpoints.ownership import latest_version
 from nemo_optim.training.checkpoints.store import CheckpointStore
 from nemo_optim.training.config.keys import flatten
-from nemo_optim.training.config.paths import METRICS, RESUMES
+from nemo_optim.training.config.paths import METRICS, RESUMES, SETTINGS
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.reporting.json_lines import split_records
 
 Column = NDArray[np.float64]
 _FIELDS = ("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "val_loss")
@@ -105,17 +106,20 @@ def add_differences(runs: list[History]) -> None:
             run.name += f" ({', '.join(f'{key}={own[key]}' for key in keys)})"
 
 
+def format_loss(loss: float) -> str:
+    return "not finite" if np.isnan(loss) else f"{loss:.4f}" if loss < 1e4 else f"{loss:.3g}"
+
+
 def _read_rows(path: Path) -> list[dict[str, Any]]:
     with file_errors("cannot read {file}: {reason}.", path):
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    rows, broken = {}, []
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-            rows[int(row["step"])] = row
-        except (ValueError, TypeError, KeyError, OverflowError):
-            if line.strip() and number < len(lines):  # a last line with no end is still being written
-                broken.append(number)
+        content = path.read_bytes().decode(errors="replace")
+    rows, broken, number = {}, [], 1
+    for text, row in split_records(content):
+        if row is not None:
+            rows[row["step"]] = row
+        elif text.strip() and text.endswith("\n"):  # a last line with no end is still being written
+            broken.append(number)
+        number += text.count("\n")
     if broken and not rows:
         raise ConfigError(f"{path} is not the trainer's: none of its lines is a JSON object with a step.")
     if broken:
@@ -126,7 +130,8 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
 
 def _latest_config(folder: Path) -> Any:
     with suppress(OSError, ValueError, yaml.YAMLError):
-        return yaml.load((folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        text = latest_version(folder / SETTINGS).read_bytes()
+        return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return CheckpointStore(folder).peek("config")
 
 

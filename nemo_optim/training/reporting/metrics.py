@@ -3,16 +3,17 @@
 import json
 import math
 import os
-import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from nemo_optim.checkpoint.atomic import replace_text
 from nemo_optim.training.config.paths import METRICS, RESUMES
 from nemo_optim.training.errors import TrainingError, file_errors
+from nemo_optim.training.reporting.json_lines import split_records
 
 _writing = partial(file_errors, "cannot write {path}: {reason}. Checkpoints are intact.", kind=TrainingError)
 
@@ -29,6 +30,7 @@ class StepMetrics:
     skipped: bool
     tokens_per_second: float
     val_loss: float | None = None
+    consumed_tokens: int | None = None
 
     def as_json(self) -> str:
         fields = {key: value for key, value in asdict(self).items() if value is not None}
@@ -39,11 +41,15 @@ class StepMetrics:
         fields = {key: value for key, value in asdict(self).items() if key != "step" and value is not None}
         return {key: float(value) for key, value in fields.items() if math.isfinite(value)}
 
-    def as_text(self, scaled: bool) -> str:
+    def as_text(self, scaled: bool, seconds_left: float | None = None) -> str:
         parts = [f"loss {self.loss:.4f}", f"grad norm {self.grad_norm:.3f}", f"lr {self.lr:.2e}"]
         if scaled:
             parts.append(f"scale {self.loss_scale:g}")
         parts.append("skipped" if self.skipped else f"{self.tokens_per_second:,.0f} tokens/s")
+        if self.consumed_tokens:
+            parts.append(f"{tqdm.format_sizeof(self.consumed_tokens).removesuffix('.0')} tokens")
+        if seconds_left is not None:
+            parts.append(f"{tqdm.format_interval(seconds_left)} left")
         if not self.step:
             parts = ["no training"]
         if self.val_loss is not None:
@@ -52,26 +58,25 @@ class StepMetrics:
 
 
 class MetricsFile:
-    """Writes each step once, even across resumes. Unlike a logger's, a failure here stops the run."""
+    """Writes each step once, even across resumes. Unlike a logger's, a failure here stops the run.
+
+    The file is opened for each line, so that none is lost if an editor or `jq` replaces it during the run.
+    """
 
     def __init__(self, folder: Path, done: int) -> None:
         self._path = folder / METRICS
         with _writing(self._path):
             if self._path.exists():
                 replace_text(self._path, _lines_until(done, self._path))  # the rest will be run again
-            self._file = self._path.open("a", buffering=1)
+            self._path.touch()
 
     def add(self, record: StepMetrics) -> None:
-        with _writing(self._path):
-            self._file.write(record.as_json() + "\n")
+        with _writing(self._path), self._path.open("a") as file:
+            file.write(record.as_json() + "\n")
 
     def sync(self) -> None:
-        with _writing(self._path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with suppress(OSError):  # every line was flushed, or its failure reported
-            self._file.close()
+        with _writing(self._path), self._path.open("a") as file:
+            os.fsync(file.fileno())
 
 
 def record_resume(folder: Path, step: int, config: dict[str, Any]) -> None:
@@ -83,10 +88,10 @@ def record_resume(folder: Path, step: int, config: dict[str, Any]) -> None:
 
 
 def _lines_until(step: int, path: Path) -> str:
-    """Return a file's complete lines up to a step. A kill may have left half of the last line."""
-
-    def stays(line: str) -> bool:
-        match = re.match(r'\{"step": (\d+),.*\}\n', line)
-        return match is not None and int(match[1]) <= step
-
-    return "".join(filter(stays, path.read_text(errors="replace").splitlines(keepends=True)))
+    """Return a file's text, less the records after a step and any half of a line that a kill has left."""
+    kept = []
+    for text, row in split_records(path.read_bytes().decode(errors="surrogateescape")):
+        cut_short = row is None and text.startswith(("{", "\0")) and not text.endswith(("\n", "}"))
+        if not cut_short and (row is None or row["step"] <= step):
+            kept.append(text.removesuffix("\n") + "\n")
+    return "".join(kept)

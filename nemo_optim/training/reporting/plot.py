@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from nemo_optim.checkpoint.atomic import replacing
+from nemo_optim.training.checkpoints.ownership import PLOT_MARK
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.reporting.history import Column, History
 
@@ -69,7 +70,8 @@ def draw(runs: list[History], path: Path) -> None:
         with file_errors("cannot write {path}: {reason}.", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, concurrent=True) as draft:
-                compose(runs).savefig(draft, format=path.suffix.lower()[1:], dpi=100)
+                kind, mark = path.suffix.lower()[1:], {"Creator": PLOT_MARK}
+                compose(runs).savefig(draft, format=kind, dpi=100, metadata=mark)
 
 
 def compose(runs: list[History]) -> Figure:

@@ -5,23 +5,28 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_optim.training.config.paths import PLOT
+from nemo_optim.training.checkpoints.ownership import plot_file
 from nemo_optim.training.launch.console import table
-from nemo_optim.training.reporting.history import History, add_differences, find_runs, read_history
+from nemo_optim.training.reporting.history import (
+    History,
+    add_differences,
+    find_runs,
+    format_loss,
+    read_history,
+)
 from nemo_optim.training.reporting.plot import check_output, draw
 
 
 def report(paths: list[Path], output: Path | None) -> str:
     """Plot runs together, and return their summaries."""
     runs = find_runs(paths)
-    if output is None:
-        output = next(iter(runs)) if len(runs) == 1 else Path()
-    output = check_output(output / PLOT if output.is_dir() else output)
+    output = (output or (next(iter(runs)) if len(runs) == 1 else Path())).expanduser()
+    output = check_output(plot_file(output) if output.is_dir() else output)
     histories = [read_history(folder, name) for folder, name in runs.items()]
     add_differences(histories)
     draw(histories, output)
     tables = [table([("run", run.name), ("steps", _steps(run)), *summarize(run)]) for run in histories]
-    return ("\n" if len(runs) == 1 else "\n\n").join([*tables, table([("picture", str(output))])])
+    return ("\n" if len(runs) == 1 else "\n\n").join([*tables, table([("plot", str(output))])])
 
 
 def summarize(run: History) -> list[tuple[str, str]]:
@@ -74,5 +79,4 @@ def _speed(run: History) -> Iterator[str]:
 
 
 def _at(loss: float, step: float) -> str:
-    text = "not finite" if np.isnan(loss) else f"{loss:.4f}" if loss < 1e4 else f"{loss:.3g}"
-    return f"{text} at step {step:,.0f}"
+    return f"{format_loss(loss)} at step {step:,.0f}"

@@ -36,7 +36,7 @@ def test_a_released_checkpoint_by_any_path(inspect, checkpoint, tmp_path):
     assert (
         shown["on disk"] == f"{sum(f.stat().st_size for f in checkpoint.iterdir()) / 1024:.1f} KiB in 5 files"
     )
-    assert shown["integrity"].startswith("whole")
+    assert shown["integrity"].startswith("intact")
     assert inspect(checkpoint.parent) == inspect(checkpoint.parents[1]) == shown
     best = checkpoint.rename(tmp_path / "best")
     assert inspect(best) == shown | {"checkpoint": str(best)}
@@ -84,4 +84,4 @@ def test_no_steps_validates_saves_and_can_go_on(train, inspect):
 def test_no_steps_and_no_validation_still_saves(train, inspect):
     run = train("trainer.max_steps=0", "trainer.limit_val_batches=0", "trainer.precision=16")
     assert (run.column("step"), run.err) == ([0], "")
-    assert inspect(run.folder)["integrity"].startswith("whole")
+    assert inspect(run.folder)["integrity"].startswith("intact")

@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+from nemo_optim import cli
 from nemo_optim.training import main
+from nemo_optim.training.checkpoints.ownership import check_run_folder
 from nemo_optim.training.checkpoints.store import read_manifest
 from tests.training.checkpoints.jobs import metrics, newest
 
@@ -45,12 +47,25 @@ def test_it_resumes_with_the_released_losses(run, capsys, command):
     assert "resumed     after step 3" in out
     assert "changed" not in out
     assert os.listdir("runs") == [folder.name]
+    assert [path.name for path in folder.glob("config*")] == ["config.yaml"]
+    assert "exp_dir" in (folder / "config.yaml").read_text()
     assert metrics(folder)[:3] == metrics(RELEASED)[:3]
     for row, expected in zip(metrics(folder)[3:], metrics(RELEASED)[3:], strict=True):
+        assert row.pop("consumed_tokens") == row["step"] * 12 * 16
         assert row == pytest.approx(expected, rel=5e-3)  # fp16, on any device
     assert read_manifest(newest(folder))["progress"] == {"step": 6, "samples": 72, "taken": 5, "futile": 0}
     events = [e for path in sorted(folder.glob("tensorboard/*")) for e in EventFileLoader(str(path)).Load()]
     assert [event.step for event in events if event.HasField("summary")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("name", ["format1/run", "format1/adamw/run", "format2/adamw/run", RELEASED])
+def test_every_released_folder_passes_its_checks_and_is_reported(tmp_path, capsys, name):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    check_run_folder(folder, "gpt2")
+    assert cli.main(["report", str(folder)]) == cli.main(["inspect", str(folder)]) == 0
+    out, err = capsys.readouterr()
+    assert f"loss        {metrics(folder)[-1]['loss']:.4f} at step {len(metrics(folder))}" in out
+    assert (err, (folder / "report.png").exists()) == ("", True)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +75,7 @@ def test_it_resumes_with_the_released_losses(run, capsys, command):
         ("optim.lr=0.01 trainer.max_steps=2", None, ["run_9ac886c7"]),
         ("my.yaml trainer.max_steps=2", None, ["run_e6f2060d"]),
         ("-m optim.lr=0.01,0.02", None, ["run_f97912a6/0_285e52c6", "run_f97912a6/1_654cbbf3"]),
+        ("data.cache_dir=1.10", None, ["run_17aacc91"]),
         ("optim.lr=0.01", "7", ["job7_285e52c6"]),
     ],
 )

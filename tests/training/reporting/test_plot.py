@@ -93,7 +93,7 @@ def test_a_stopped_and_a_diverged_run_get_theirs(train):
     stopped = train("trainer.max_time=0")
     diverged = train("optim.lr=1e30", "trainer.max_steps=50", code=1)
     for run in (stopped, diverged):
-        assert f"picture     {run.folder / 'report.png'}" in run.out
+        assert f"plot        {run.folder / 'report.png'}" in run.out
         assert (run.folder / "report.png").exists()
     lost = [row["step"] for row in diverged.metrics if row["loss"] is None]
     assert [step for step, _ in points(panels(diverged.folder)["loss"], "not finite")] == lost != []

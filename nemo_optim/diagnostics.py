@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.interface import is_capturing
-from nemo_optim.optimizer_utils import params_of
+from nemo_optim.optimizer_utils import GRAD_ATTRIBUTES, params_of
+from nemo_optim.torch_internals import local_tensor
 
 
 def name_of(optimizer: Optimizer, param: Tensor) -> str:
@@ -30,17 +31,17 @@ def naming_errors(optimizer: Optimizer) -> Iterator[None]:
     try:
         yield
     except TensorError as error:
-        owners = (
-            p for p in params_of(optimizer) if any(t is error.tensor for t in _tensors_of(optimizer, p))
-        )
+        wanted = local_tensor(error.tensor)
+        owners = (p for p in params_of(optimizer) if any(t is wanted for t in _tensors_of(optimizer, p)))
         name = name_of(optimizer, next(owners, error.tensor))
         raise ValueError(f"{type(optimizer).__name__} cannot take {name}: {error}") from None
 
 
-def _tensors_of(optimizer: Optimizer, param: Tensor) -> list[object]:
+def _tensors_of(optimizer: Optimizer, param: Tensor) -> list[Tensor]:
     state = optimizer.state.get(param)
     values = state.values() if isinstance(state, Mapping) else ()
-    return [param, param.grad, getattr(param, "main_grad", None), *values]
+    grads = [getattr(param, name, None) for name in GRAD_ATTRIBUTES]
+    return [local_tensor(each) for each in (param, *grads, *values) if isinstance(each, Tensor)]
 
 
 class WarnOnce:

@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 Params = Tensor | Iterable[Tensor]
+GRAD_ATTRIBUTES = ("decoupled_grad", "main_grad", "grad")
+"""Where a parameter's gradient may be kept, in order of precedence."""
 
 
 def as_list(params: Params) -> list[Tensor]:

@@ -3,9 +3,15 @@
 `scaling/amp.py` does the same for torch's loss scaler.
 """
 
-from collections.abc import Callable, Container, Iterable
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from itertools import repeat
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +24,7 @@ disable_dynamo = torch._disable_dynamo
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 current_autograd_node = torch._C._current_autograd_node
 GRAD_HOOKS_ATTRIBUTE = Tensor._post_accumulate_grad_hooks  # type: ignore[misc]
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
 
 def is_lazy_zero_or_negation(tensor: Tensor) -> bool:
@@ -47,3 +54,88 @@ def broadcast_coalesced(group: ProcessGroup, tensors: list[Tensor], bucket_bytes
 
 def names_ignored_by_ddp(model: torch.nn.Module) -> Container[str]:
     return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, or any other tensor as it is. `to_local` is much slower."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """Apply `local_tensor` to a list. A list of plain tensors is returned as it is."""
+    if _PLAIN_TYPES.issuperset(map(type, tensors)):
+        return tensors
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def dtensor_specs(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Return each DTensor's record of its `mesh` and `placements`, and None for anything else."""
+    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
+
+
+def sharded_like(template: Tensor, local: Tensor) -> Tensor:
+    """Wrap a shard as a DTensor with the template's layout, if the template is one.
+
+    `DTensor.from_local` would move the shard to the mesh's device, and so undo CPU offload.
+    """
+    if (spec := getattr(template, "_spec", None)) is None:
+        return local
+    from torch.distributed.tensor import DTensor
+
+    spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def wait_for_collective(tensor: Tensor) -> Tensor:
+    """Unwrap the result of one of DTensor's asynchronous collectives. On NCCL only the stream waits."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def has_fsdp1_params(params: Iterable[Tensor]) -> bool:
+    """Whether FSDP1 manages any of these, as a flat parameter or as an original one."""
+    return any(map(hasattr, params, repeat("_fsdp_flattened")))
+
+
+class Fsdp1Unit(NamedTuple):
+    """What one `FullyShardedDataParallel` module manages."""
+
+    params: list[Tensor]
+    shard_group: ProcessGroup | None
+    replica_group: ProcessGroup | None
+    holds_dtensors: bool
+
+
+def fsdp1_units() -> Iterator[Fsdp1Unit]:
+    """Describe every FSDP1 module in this process.
+
+    No parameter refers to its module or its process group, so this searches the garbage collector's objects.
+    """
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for module in gc.get_objects():
+        if issubclass(type(module), FullyShardedDataParallel) and (handle := vars(module).get("_handle")):
+            flat, group, is_sharded = handle.flat_param, handle.process_group, handle.uses_sharded_strategy
+            yield Fsdp1Unit(
+                [flat, *(flat._params or ()), *(flat._shared_params or ())],
+                group if is_sharded else None,
+                vars(module).get("_inter_node_pg") if is_sharded else group,
+                any(extension is not None for extension in flat._param_extensions),
+            )
+
+
+def enclosing_zero_group() -> ProcessGroup | None:
+    """Return the group of the `ZeroRedundancyOptimizer` that is building its local optimizer, if one is."""
+    frame = _calling_frame("torch.distributed.optim.zero_redundancy_optimizer")
+    return frame and frame.f_locals["self"].process_group
+
+
+def called_by_state_dict_helper() -> bool:
+    """Whether the caller is torch's `get_state_dict`, `set_state_dict` or one of their relatives."""
+    return _calling_frame("torch.distributed.checkpoint.state_dict") is not None
+
+
+def _calling_frame(module: str) -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((frame for frame in frames if frame.f_globals.get("__name__") == module), None)

@@ -1,4 +1,4 @@
-"""Unsharded gradients, in `.grad` or `main_grad`, which the fused kernels measure."""
+"""The gradients that parameters hold, whole or as FSDP's shards, which the fused kernels measure."""
 
 import math
 
@@ -10,8 +10,11 @@ from nemo_optim.grads.base import GradList, Grads
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.optimizer_utils import params_of
+from nemo_optim.parallel.dtensors import local_gradients
+from nemo_optim.parallel.fsdp import ShardPlan, shard_plan
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
+from nemo_optim.torch_internals import enclosing_zero_group
 
 
 class LocalGrads(Grads):
@@ -20,16 +23,36 @@ class LocalGrads(Grads):
     ) -> None:
         super().__init__(optimizer, max_norm)
         self.kernels, self.parallelism = kernels, parallelism
+        self._zero_group = enclosing_zero_group()
+        """The ranks among which a `ZeroRedundancyOptimizer` has divided the parameters."""
+        self._plan: ShardPlan | None = None
 
     def collect(self) -> GradList:
+        self._plan = shard_plan(self.optimizer, self.parallelism)
         found = GradList(TensorList(), TensorList(), [])
         for index, group in enumerate(self.optimizer.param_groups):
-            grads = gradients_of(group["params"])
+            grads = self._gradients(group["params"])
             params = [p for p, grad in zip(group["params"], grads, strict=True) if grad is not None]
             found.params.extend(params)
             found.tensors.extend([grad for grad in grads if grad is not None])
             found.groups.extend([index] * len(params))
         return found
+
+    def _gradients(self, params: list[Tensor]) -> list[Tensor | None]:
+        grads = gradients_of(params)
+        if getattr(self.optimizer, "use_decoupled_grad", False):
+            decoupled = (getattr(param, "decoupled_grad", None) for param in params)
+            grads = [usual if own is None else own for own, usual in zip(decoupled, grads, strict=True)]
+        if self._plan is None:
+            return grads
+        if self._plan.has_fsdp1:
+            # FSDP1 gives an empty shard no gradient. If that left one rank without state, torch's
+            # `get_state_dict` would take a step on that rank alone, which would wait for the others forever.
+            grads = [
+                param.detach() if grad is None and param.requires_grad and not param.numel() else grad
+                for param, grad in zip(params, grads, strict=True)
+            ]
+        return local_gradients(params, grads)
 
     def unscale(self, inv_scale: Tensor) -> Tensor:
         found_inf = super().unscale(inv_scale)
@@ -56,4 +79,7 @@ class LocalGrads(Grads):
         return total.float().sqrt()
 
     def _scope(self, params: list[Tensor], local: bool) -> NormScope:
-        return NormScope([True] * len(params), []) if local else self.parallelism.replicated_scope(params)
+        if local:
+            return NormScope([True] * len(params), [])
+        scope = self._plan.scope(params) if self._plan else self.parallelism.replicated_scope(params)
+        return NormScope(scope.counted, [*scope.groups, self._zero_group])

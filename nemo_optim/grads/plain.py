@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from nemo_optim.grads.base import NO_SCALE, GradList, Grads, multiply
+from nemo_optim.kernels.interface import widest_float
+from nemo_optim.parallel.dtensors import local_gradients
+from nemo_optim.parallel.fsdp import shard_plan
+from nemo_optim.parallel.model import ModelParallelism
 
 
 class PlainGrads(Grads):
@@ -22,6 +27,7 @@ class PlainGrads(Grads):
                 found.params.append(param)
                 found.tensors.append(grad)
                 found.groups.append(index)
+        found.tensors[:] = local_gradients(found.params, found.tensors)
         return found
 
     @torch.no_grad()
@@ -36,8 +42,19 @@ class PlainGrads(Grads):
         return True
 
     def _measure(self, found: GradList, inv_scale: Tensor, found_inf: Tensor | None, local: bool) -> Tensor:
-        norm = total_norm(found.tensors).to(self.device, torch.float32) * inv_scale
-        return norm if found_inf is None else norm.masked_fill(found_inf > 0, math.inf)
+        norm = self._norm_of(found.tensors, inv_scale)
+        if found_inf is not None:
+            norm = norm.masked_fill(found_inf > 0, math.inf)
+        if local or (plan := shard_plan(self.optimizer, ModelParallelism())) is None:
+            return norm
+        scope = plan.scope(found.params)
+        own = norm if all(scope.counted) else self._norm_of(compress(found.tensors, scope.counted), inv_scale)
+        total = own.to(widest_float(self.device)).square() + 0 * norm
+        scope.all_reduce(total)
+        return total.sqrt().float()
+
+    def _norm_of(self, grads: Iterable[Tensor], inv_scale: Tensor) -> Tensor:
+        return total_norm(grads).to(self.device, torch.float32) * inv_scale
 
 
 @torch.no_grad()

@@ -16,15 +16,17 @@ from torch.optim import Optimizer
 from nemo_optim.diagnostics import name_of, naming_errors
 from nemo_optim.grads.base import GradList, LastStep, check_max_norm
 from nemo_optim.grads.local import LocalGrads
-from nemo_optim.kernels.checks import TensorError, check_weight
+from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.dispatch import resolve_backend
 from nemo_optim.kernels.interface import StepDecision
 from nemo_optim.optimizer_utils import params_of
-from nemo_optim.optimizers.state_dicts import FORMAT_VERSION
+from nemo_optim.optimizers.state_dicts import FORMAT_VERSION, widen_remainders
 from nemo_optim.parallel.backward import stop_listening
+from nemo_optim.parallel.dtensors import check_param
+from nemo_optim.parallel.fsdp import has_sharded_params, shard_plan
 from nemo_optim.parallel.model import default_data_group
 from nemo_optim.scaling import amp
-from nemo_optim.torch_internals import disable_dynamo
+from nemo_optim.torch_internals import called_by_state_dict_helper, disable_dynamo, has_fsdp1_params
 
 
 class StateShard(NamedTuple):
@@ -58,7 +60,10 @@ class ClippingOptimizer(Optimizer):
                 self._check_materialized()
             norm, decision = grads.decide(found, scale)
             with _deferring_ctrl_c():
-                self.apply_update(found, decision)
+                if (is_dummy := self._is_dummy_step(norm)) is None:
+                    self.apply_update(found, decision)
+                else:
+                    self.apply_first_update(found, decision, is_dummy)
                 grads.record_step(norm, decision.found_inf, scale)
                 grads.reset_requests()
                 amp.report_found_inf(self, grad_scaler, decision.found_inf)
@@ -70,6 +75,10 @@ class ClippingOptimizer(Optimizer):
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         """Update the weights with the gradients times `decision.grad_scale`, unless `decision.found_inf`."""
         raise NotImplementedError
+
+    def apply_first_update(self, found: GradList, decision: StepDecision, is_dummy: Tensor) -> None:
+        """Do what `apply_update` does. If `is_dummy`, only create the state, as if no step had been taken."""
+        self.apply_update(found, decision)
 
     def save_state(self) -> dict[str, Any]:
         """Return the state dict, before any hook has seen it."""
@@ -149,7 +158,9 @@ class ClippingOptimizer(Optimizer):
     def _with_state_dict_hooks(self, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = save() | {"format_version": FORMAT_VERSION}
+        state_dict: dict[str, Any] = save() | {"format_version": FORMAT_VERSION}
+        if called_by_state_dict_helper() or has_sharded_params(params_of(self)):
+            state_dict["state"] = widen_remainders(state_dict["state"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -192,10 +203,33 @@ class ClippingOptimizer(Optimizer):
                     raise TensorError(param, "it is listed twice. List it once")
                 seen.add(param)
                 if not is_lazy(param) and param.requires_grad:
-                    check_weight(param)
+                    check_param(param)
+            if has_fsdp1_params(group["params"]):  # Look for their modules before gc.freeze() can hide them.
+                shard_plan(self, self.grads.parallelism)
         for device in {param.device for param in group["params"]}:
             resolve_backend(self.grads.kernels.backend, device)
         stop_listening(group["params"])  # an earlier DistributedFusedAdam would take their gradients away
+
+    def _is_dummy_step(self, norm: Tensor) -> Tensor | None:
+        """Return whether a step is only meant to create the state, or None if the host can rule that out.
+
+        torch's `get_state_dict` takes such a step on a new optimizer, at learning rate 0 with zero gradients.
+        """
+        lrs = [group.get("lr") for group in self.param_groups]
+        if any(not isinstance(lr, Tensor) and lr != 0 for lr in lrs) or self.state:
+            return None
+        is_dummy = norm == 0
+        for lr in lrs:
+            if isinstance(lr, Tensor):
+                is_dummy &= (lr == 0).reshape(()).to(norm.device, non_blocking=not norm.is_cpu)
+        return is_dummy
+
+    def _check_unsharded(self) -> None:
+        if has_sharded_params(params_of(self)):
+            raise ValueError(
+                "This kind of checkpoint cannot hold FSDP's or DTensor's shards. Save the optimizer with "
+                "torch.distributed.checkpoint.state_dict.get_state_dict"
+            )
 
     def _check_materialized(self) -> None:
         if stale := [param for param in params_of(self) if param.is_meta and param.requires_grad]:

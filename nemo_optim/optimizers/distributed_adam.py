@@ -30,10 +30,12 @@ from nemo_optim.optimizers.sharded.view import StateView
 from nemo_optim.optimizers.state_dicts import index_state
 from nemo_optim.parallel.buckets import BucketLayout
 from nemo_optim.parallel.data import DataParallelism
+from nemo_optim.parallel.fsdp import has_sharded_params
 from nemo_optim.parallel.gatherer import FlatWeights, WeightGatherer
 from nemo_optim.parallel.gradients import bucket_bytes
 from nemo_optim.parallel.model import ModelParallelism, group_rank
 from nemo_optim.parallel.reducer import GradientReducer
+from nemo_optim.torch_internals import enclosing_zero_group
 
 
 class DistributedFusedAdam(ApexInterface, AdamBase):
@@ -88,10 +90,23 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         backend: str = "auto",
         offload_fraction: float = 0.0,
         param_sync_lookahead: int | None = None,
+        master_weight_dtype: DType = None,
+        exp_avg_dtype: DType = None,
+        exp_avg_sq_dtype: DType = None,
+        use_decoupled_grad: bool = False,
     ) -> None:
         check_norm_type(norm_type)
         parallelism, kernels = ModelParallelism(model_parallel_group, tensor_parallel_group), Kernels(backend)
         self.dtype = options.read_moment_dtype(dtype)
+        options.check_state_dtypes(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, self.dtype)
+        if use_decoupled_grad:
+            raise ValueError(
+                "use_decoupled_grad=True needs MegatronFusedAdam: this class reduces .grad itself"
+            )
+        if enclosing_zero_group() is not None:
+            raise ValueError(
+                "DistributedFusedAdam shards its state itself. Leave ZeroRedundancyOptimizer out"
+            )
         self.grad_sync_dtype = options.read_dtype("grad_sync_dtype", grad_sync_dtype)
         self.param_sync_dtype = options.read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
         capacity = bucket_bytes(bucket_cap_mb) // self.grad_sync_dtype.itemsize
@@ -195,7 +210,12 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
 
     def before_step(self) -> None:
         super().before_step()
+        _refuse_fsdp(params_of(self))  # FSDP1 may have wrapped the model since
         self.param_sync()
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        _refuse_fsdp(group["params"])
+        super()._check_group(group)
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         self._sharded.allocate()
@@ -276,3 +296,11 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
     def _gather(self, weights: FlatWeights, overlap: bool) -> None:
         # The next forward pass needs the weights in the opposite order to the gradients.
         self._gatherer.start(self.grads.reducer.order[::-1], weights, self.device, overlap)
+
+
+def _refuse_fsdp(params: list[Tensor]) -> None:
+    if has_sharded_params(params):
+        raise ValueError(
+            "DistributedFusedAdam reduces and shards the gradients itself, so it cannot take parameters that "
+            "FSDP manages, or other DTensors. Use MegatronFusedAdam, which steps their shards"
+        )

@@ -1,4 +1,4 @@
-"""Fused Adam on unsharded tensors, in two passes over memory."""
+"""Fused Adam on whole tensors or on FSDP's shards, in two passes over memory."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.checks import check_gradient, check_storage, check_weight
 from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import Batch, StepDecision, is_capturing
-from nemo_optim.kernels.metadata import metadata_of
+from nemo_optim.kernels.metadata import TensorList, metadata_of
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard
@@ -28,8 +28,10 @@ from nemo_optim.optimizers.masters import (
     empty_state,
     stored_master,
 )
+from nemo_optim.optimizers.sharded.options import DType, check_state_dtypes, read_flags
 from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state, read_adam
 from nemo_optim.parallel.model import ModelParallelism
+from nemo_optim.torch_internals import local_tensor, local_tensors, sharded_like
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -38,7 +40,8 @@ class MegatronFusedAdam(AdamBase):
     """Adam or AdamW with the overflow check, unscaling, one global clip and fp32 masters fused in.
 
     The positional arguments are those of apex's FusedAdam. After a step, `last_step.grad_norm` and
-    `last_step.skipped` tell what happened.
+    `last_step.skipped` tell what happened. With DTensor or FSDP1 parameters, each rank steps its own shards,
+    and the norm and the skip are still those of the whole model.
 
     Args:
         params: Parameters, named parameters or groups. fp32, fp16 and bf16 mix freely.
@@ -60,7 +63,13 @@ class MegatronFusedAdam(AdamBase):
             megatron-core's, if it is initialized.
         tensor_parallel_group: The tensor ranks among those. Needed only for a pipeline outside megatron-core.
         backend: "auto", "numba", "triton" or "torch".
+        master_weight_dtype: Transformer Engine's keyword. Must be fp32, as a torch dtype or a string.
+        exp_avg_dtype: The same.
+        exp_avg_sq_dtype: The same.
+        use_decoupled_grad: Take a parameter's gradient from its `decoupled_grad` attribute, if that is set.
     """
+
+    use_decoupled_grad = False
 
     def __init__(
         self,
@@ -82,8 +91,14 @@ class MegatronFusedAdam(AdamBase):
         model_parallel_group: ProcessGroup | None = None,
         tensor_parallel_group: ProcessGroup | None = None,
         backend: str = "auto",
+        master_weight_dtype: DType = None,
+        exp_avg_dtype: DType = None,
+        exp_avg_sq_dtype: DType = None,
+        use_decoupled_grad: bool = False,
     ) -> None:
         check_norm_type(norm_type)
+        check_state_dtypes(master_weight_dtype if master_weights else None, exp_avg_dtype, exp_avg_sq_dtype)
+        (self.use_decoupled_grad,) = read_flags(use_decoupled_grad=use_decoupled_grad).values()
         parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
         self.grads = LocalGrads(self, max_norm, Kernels(backend), parallelism)
         self.set_grad_none = set_grad_none
@@ -96,23 +111,34 @@ class MegatronFusedAdam(AdamBase):
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         hyperparams = hyperparam_table(self.param_groups, self.grads.device)
-        self.grads.kernels.update(self._batch(found), hyperparams, decision)
+        batch = self._batch(found)
+        self.grads.kernels.update(batch, hyperparams, decision)
+        if batch.weights is not found.params:  # A DTensor has a version counter apart from its shard's.
+            torch.autograd.graph.increment_version(found.params)
+
+    def apply_first_update(self, found: GradList, decision: StepDecision, is_dummy: Tensor) -> None:
+        self.apply_update(found, decision._replace(found_inf=decision.found_inf | is_dummy))
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients. A `main_grad` is always zeroed in place, as it belongs to a shared buffer."""
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+        set_to_none = self.set_grad_none if set_to_none is None else set_to_none
+        super().zero_grad(set_to_none)
+        for param in params_of(self) if self.use_decoupled_grad else ():
+            if (grad := getattr(param, "decoupled_grad", None)) is not None:
+                param.decoupled_grad = None if set_to_none else grad.detach().zero_()  # type: ignore[attr-defined]
 
     def _batch(self, found: GradList) -> Batch:
         params = found.params
         states = list(map(self.state.__getitem__, params))
-        weights = list(map(id, params)), metadata_of(params).layout
-        if (weights, list(map(len, states))) != self._fitted:
-            for param, grad in zip(params, found.tensors, strict=True):
-                check_weight(param)
-                check_gradient(param, grad)
+        weights = params if (shards := local_tensors(params)) is params else TensorList(shards)
+        signature = list(map(id, params)), metadata_of(weights).layout
+        if (signature, list(map(len, states))) != self._fitted:
+            for weight, grad in zip(weights, found.tensors, strict=True):
+                check_weight(weight)
+                check_gradient(weight, grad)
             states = [self._fit_state(param) for param in params]
-            self._fitted = weights, list(map(len, states))
-        batch = Batch(params, found.tensors, [], [], [], [], found.groups, [0] * len(params))
+            self._fitted = signature, list(map(len, states))
+        batch = Batch(weights, found.tensors, [], [], [], [], found.groups, [0] * len(params))
         for param, state in zip(params, states, strict=True):
             batch.exp_avgs.append(state["exp_avg"])
             batch.exp_avg_sqs.append(state["exp_avg_sq"])
@@ -121,14 +147,18 @@ class MegatronFusedAdam(AdamBase):
         if set(map(type, batch.steps)) - {Tensor}:  # the user has set a step count to a number
             batch.steps = [self._fit_state(param)["step"] for param in params]
         if all(map(is_, batch.masters, params)):
-            batch.masters = params  # so that their metadata is not read twice
+            batch.masters = weights  # so that their metadata is not read twice
+        elif weights is not params:
+            batch.masters = local_tensors(batch.masters)
+        if weights is not params:
+            batch.exp_avgs, batch.exp_avg_sqs = map(local_tensors, (batch.exp_avgs, batch.exp_avg_sqs))
         return batch
 
     def _fit_state(self, param: Tensor) -> dict[str, Tensor]:
         """Create a parameter's state, or convert it after the weight has changed device or dtype."""
-        state, key = self.state[param], self._masters.key(param.dtype)
+        state, weight, key = self.state[param], local_tensor(param), self._masters.key(param.dtype)
         forms = [name for name in MASTER_KEYS if name in state]
-        placed = all(getattr(state.get(name), "device", None) == param.device for name in _ADAM_KEYS)
+        placed = all(getattr(state.get(name), "device", None) == weight.device for name in _ADAM_KEYS)
         if placed and forms == ([key] if key else []):
             return state
         if is_capturing(param.device):
@@ -139,16 +169,18 @@ class MegatronFusedAdam(AdamBase):
         if not all(name in state for name in _ADAM_KEYS):
             state.update(_zero_state(param) | state)
         for name in _ADAM_KEYS:
-            state[name] = torch.as_tensor(state[name], dtype=torch.float32, device=param.device)
+            moved = torch.as_tensor(local_tensor(state[name]), dtype=torch.float32, device=weight.device)
+            state[name] = moved if name == "step" else sharded_like(param, moved)
         if key:
-            check_storage(param, param.device)
-            state[key] = convert_master(param, stored_master(state), key)
+            check_storage(weight, weight.device)
+            state[key] = _convert_master(param, state, key)
         for name in forms:
             if name != key:
                 del state[name]
         return state
 
     def state_shards(self) -> list[StateShard]:
+        self._check_unsharded()
         states = {param: state for param in params_of(self) if "step" in (state := self.state.get(param, {}))}
         return [
             StateShard(param, 0, state["step"], {k: state[k].view(-1) for k in TENSOR_KEYS if k in state})
@@ -156,6 +188,7 @@ class MegatronFusedAdam(AdamBase):
         ]
 
     def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
+        self._check_unsharded()
         self._fitted = None
         self.state.clear()
         for param, form in master_forms.items():
@@ -189,15 +222,24 @@ class MegatronFusedAdam(AdamBase):
         state = self._fit_state(param)
         source = _copy_state(param, entry) if entry else _zero_state(param)
         if key := self._masters.key(param.dtype):
-            source[key] = convert_master(param, stored_master(source), key)
-        return {name: state[name].copy_(source[name]) for name in source if name in state}
+            source[key] = _convert_master(param, source, key)
+        loaded = {name: state[name] for name in source if name in state}
+        for name, tensor in loaded.items():
+            local_tensor(tensor).copy_(local_tensor(source[name]))
+        return loaded
+
+
+def _convert_master(param: Tensor, state: dict[str, Tensor], key: str) -> Tensor:
+    stored = stored_master(state)
+    stored = None if stored is None else local_tensor(stored)
+    return sharded_like(param, convert_master(local_tensor(param), stored, key))
 
 
 def _zero_state(param: Tensor) -> dict[str, Tensor]:
     return {
         "step": torch.zeros((), dtype=torch.float32, device=param.device),
-        "exp_avg": empty_state(param).zero_(),
-        "exp_avg_sq": empty_state(param).zero_(),
+        "exp_avg": sharded_like(param, empty_state(local_tensor(param)).zero_()),
+        "exp_avg_sq": sharded_like(param, empty_state(local_tensor(param)).zero_()),
     }
 
 
@@ -206,5 +248,6 @@ def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
     state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
     for name in TENSOR_KEYS:
         if name in entry:
-            state[name] = empty_state(param, MASTER_KEYS.get(name, torch.float32)).copy_(entry[name])
+            shard = empty_state(local_tensor(param), MASTER_KEYS.get(name, torch.float32))
+            state[name] = sharded_like(param, shard.copy_(entry[name]))
     return state

@@ -20,9 +20,11 @@ from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.interface import StepDecision, is_capturing
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
-from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
-from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up
+from nemo_optim.optimizers.masters import MASTER_KEYS
+from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up, read_saved_master
+from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
 from nemo_optim.parallel.model import ModelParallelism
+from nemo_optim.torch_internals import local_tensor, sharded_like
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SHAPED_LIKE_THE_WEIGHT = ("exp_avg", "momentum_buffer", *MASTER_KEYS)
@@ -46,6 +48,8 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     _device: torch.device | None = None
     """Where the weights were at the last step. A released pickle does not say."""
+    _may_be_blank = False
+    """Whether the state may be only the zeros that a dummy step has left, here or in a loaded checkpoint."""
 
     def __init__(
         self,
@@ -65,11 +69,16 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             raise ValueError(
                 "LBFGS computes gradients inside its step, out of the wrapper's reach. Use it unwrapped"
             )
+        if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+            raise ValueError(
+                "ZeroRedundancyOptimizer steps its own list of parameters, out of the wrapper's reach. "
+                "Pass it an optimizer_class that builds the wrapper instead"
+            )
         check_norm_type(norm_type)
         parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
         self.optimizer, self.grads = optimizer, LocalGrads(self, max_norm, Kernels(backend), parallelism)
         self._masters: dict[Tensor, Tensor] = {}
-        self._device = self.grads.device
+        self._device, self._may_be_blank = self.grads.device, not optimizer.state
         for group in self.param_groups:
             self._check_group(group)
         # Optimizer.__init__ would add the groups again. This sets up its hooks and nothing else.
@@ -109,28 +118,52 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         for param, grad in zip(found.params, found.tensors, strict=True):
-            check_weight(param)
-            check_gradient(param, grad)
+            check_weight(local_tensor(param))
+            check_gradient(local_tensor(param), grad)
         if decision.found_inf:
             return
         proxies = {}
         self._follow_weights()
         for param, grad in zip(found.params, found.tensors, strict=True):
-            proxies[param] = self._current_master(param).detach().requires_grad_()
-            proxies[param].grad = grad.float() * decision.grad_scale.to(grad.device)
+            proxies[param] = sharded_like(param, self._current_master(param).detach()).requires_grad_()
+            proxies[param].grad = sharded_like(param, grad.float() * decision.grad_scale.to(grad.device))
             vars(proxies[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
         with self._without_master_keys(), self._replaced(proxies):
+            self._drop_blank_state()
             self.optimizer.step()
         for param, proxy in proxies.items():
-            param.copy_(proxy)  # nothing to do for fp32, unless the optimizer assigned to `.data`
+            master = local_tensor(proxy).detach()
+            local_tensor(param).copy_(master)  # nothing to do for fp32, unless the optimizer set `.data`
             if param.dtype in _HALF_DTYPES:
-                self._masters[param] = proxy.detach()
+                self._masters[param] = master
+        torch.autograd.graph.increment_version(found.params)  # A DTensor's counter is not its shard's.
+
+    def apply_first_update(self, found: GradList, decision: StepDecision, is_dummy: Tensor) -> None:
+        self.apply_update(found, decision)
+        if is_dummy:
+            entries = [self.state[param] for param in found.params if param in self.state]
+            for tensor in (v for entry in entries for v in entry.values() if isinstance(v, Tensor)):
+                local_tensor(tensor).zero_()
+            for counter in (*entries, *self.param_groups):  # apex's optimizers count steps in the group
+                if "step" in counter:
+                    counter["step"] *= 0
+            self._may_be_blank = True
+
+    def _drop_blank_state(self) -> None:
+        """Delete the zeros that a dummy step has left, since an optimizer's state need not start at zero."""
+        if self._may_be_blank:
+            params, self._may_be_blank = [param for param in params_of(self) if param in self.state], False
+            values = (value for param in params for value in self.state[param].values())
+            if not any(local_tensor(v).any() if isinstance(v, Tensor) else v for v in values):
+                for param in params:
+                    del self.state[param]
 
     def state_shards(self) -> list[StateShard]:
         """Return only the masters. The wrapped optimizer's state has no known shape."""
         return self.state_shards_to_load(dict.fromkeys(params_of(self), "master"))
 
     def state_shards_to_load(self, master_forms: Mapping[Tensor, str | None]) -> list[StateShard]:
+        self._check_unsharded()
         halves = [param for param, form in master_forms.items() if form and param.dtype in _HALF_DTYPES]
         return [StateShard(p, 0, None, {"master": self._current_master(p).view(-1)}) for p in halves]
 
@@ -142,15 +175,15 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             state |= {k: v.to(param.device) for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
 
     def _current_master(self, param: Tensor) -> Tensor:
-        """Return a weight's fp32 master, refreshed if the user has edited the weight."""
-        stored = self._masters.pop(param, None)
+        """Return this rank's part of a weight's fp32 master, refreshed if the user has edited the weight."""
+        stored, weight = self._masters.pop(param, None), local_tensor(param)
         if param.dtype == torch.float32:
-            return param
+            return weight
         if stored is None or (stored.dtype == torch.int16 and param.dtype != torch.bfloat16):
             state = self.state.get(param, {})  # Some optimizers make theirs at once, in the weight's dtype.
             state |= {k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _HALF_DTYPES}
-            stored = param
-        self._masters[param] = read_master(param.detach(), stored.detach().to(param.device))
+            stored = weight
+        self._masters[param] = read_master(weight.detach(), stored.detach().to(weight.device))
         return self._masters[param]
 
     @contextmanager
@@ -193,7 +226,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             shapes[key] = list(param.shape)
             entry = {role: value for role, value in state.pop(key, {}).items() if role != "master"}
             if (master := self._masters.get(param)) is not None:
-                entry["remainder" if master.dtype == torch.int16 else "master"] = master
+                entry["remainder" if master.dtype == torch.int16 else "master"] = sharded_like(param, master)
             if entry:
                 state[key] = entry
         return saved | {"state": state, "shapes": shapes}
@@ -207,14 +240,15 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             for role in _SHAPED_LIKE_THE_WEIGHT:
                 if isinstance(entry.get(role), Tensor):
                     check_shape(param, role, entry[role].shape, name)
-            if isinstance(master := stored_master(entry), Tensor):
-                masters[param] = master.to(param.device, copy=True)
+            forms = {role: entry[role] for role in MASTER_KEYS if isinstance(entry.get(role), Tensor)}
+            for role, master in read_saved_master(forms, param, name).items():
+                masters[param] = saved_shard(param, role, master).to(param.device, copy=True)
             if rest := {role: value for role, value in entry.items() if role not in MASTER_KEYS}:
-                state[key] = deepcopy(rest)
+                state[key] = {role: _copy_value(param, role, value) for role, value in rest.items()}
         inner = {k: v for k, v in state_dict.items() if k not in ("shapes", "format_version")}
         # torch casts loaded state to the dtype of the parameters, so show it fp32 ones that take no memory.
         halves = [param for param in params_of(self) if param.dtype in _HALF_DTYPES]
-        wide = {p: p.new_zeros((), dtype=torch.float32).expand(p.shape) for p in halves}
+        wide = {p: torch.zeros((), dtype=torch.float32, device=p.device).expand(p.shape) for p in halves}
         with self._without_master_keys():
             with self._replaced(wide):
                 self._load_inner(inner | {"state": state})
@@ -237,6 +271,15 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         except BaseException:
             self.state, self.param_groups = before
             raise
+
+
+def _copy_value(param: Tensor, role: str, value: Any) -> Any:
+    """Copy one saved value. A tensor with the weight's shape is sharded like the weight."""
+    if not isinstance(value, Tensor) or not (is_dtensor(param) or is_dtensor(value)):
+        return deepcopy(value)
+    if value.shape != param.shape or role == "step":
+        return value.clone()
+    return sharded_like(param, saved_shard(param, role, value).to(param.device, copy=True))
 
 
 def _is_only_listed(key: str, value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Reads the state dicts of Adam optimizers, ours and others', into one checked form.
 
 Format 1 is torch's layout with a top-level `format_version`. A parameter's entry holds `step`, `exp_avg`,
-`exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16).
+`exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16, or the same integers in fp32).
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +14,8 @@ from torch import Tensor
 from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
+from nemo_optim.parallel.dtensors import saved_shard
+from nemo_optim.torch_internals import local_tensor, sharded_like
 
 FORMAT_VERSION = 1
 TENSOR_KEYS = ("exp_avg", "exp_avg_sq", *MASTER_KEYS)
@@ -27,7 +29,7 @@ class SavedAdam(NamedTuple):
     settings: list[dict[str, Any]]
     """What to set in each parameter group."""
     state: dict[Tensor, dict[str, Any]]
-    """Each parameter's entry. `step` is a number, and the tensors are still the state dict's own."""
+    """Each parameter's entry. `step` is a number, and the tensors, or their shards, are not copied yet."""
     extras: dict[Tensor, dict[str, Any]]
     """Copies of any extra keys that the user has put in a parameter's entry."""
     other: dict[Any, Any]
@@ -42,6 +44,21 @@ def index_state(state: Mapping[Any, Any], params: list[Tensor]) -> dict[Any, Any
     """Replace each parameter among the keys by its index, as torch does when it saves."""
     indexed = {index: dict(state[param]) for index, param in enumerate(params) if state.get(param)}
     return indexed | {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
+def widen_remainders(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Return saved state with its remainders as fp32, which holds them exactly.
+
+    Neither NCCL nor gloo can send int16, and FSDP1 gathers only state that is all of one dtype.
+    """
+
+    def widen(entry: Any) -> Any:
+        remainder: Any = entry.get("remainder") if isinstance(entry, dict) else None
+        if getattr(remainder, "dtype", None) != torch.int16:
+            return entry
+        return entry | {"remainder": sharded_like(remainder, local_tensor(remainder).float())}
+
+    return {key: widen(entry) for key, entry in state.items()}
 
 
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
@@ -129,10 +146,10 @@ def read_adam(
                 f"The saved state of {name(param)} has the keys {sorted(full_entry)}. "
                 "It is not from an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
             )
-        tensors |= _read_master(entry, param, name)
+        tensors |= read_saved_master(entry, param, name)
         for role, tensor in tensors.items():
             check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
-        state[param] = {"step": float(step), **tensors}
+        state[param] = {"step": float(step)} | {k: saved_shard(param, k, v) for k, v in tensors.items()}
     return SavedAdam(read_settings(groups, state_dict["param_groups"]), state, extras, deepcopy(entries))
 
 
@@ -140,15 +157,18 @@ def _copy_to(value: Any, device: torch.device) -> Any:
     return value.to(device, copy=True) if isinstance(value, Tensor) else deepcopy(value)
 
 
-def _read_master(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> dict[str, Tensor]:
+def read_saved_master(
+    entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]
+) -> dict[str, Tensor]:
+    """Return the master in a saved entry, if there is one, under its key and in its own dtype."""
     for key, dtype in MASTER_KEYS.items():
         if key in entry:
-            if entry[key].dtype != dtype:
+            if entry[key].dtype not in (dtype, torch.float32):
                 raise ValueError(
                     f"The saved {key} of {name(param)} is {entry[key].dtype}, not {dtype}. Something cast "
                     "the state dict after it was saved. Load the original"
                 )
-            return {key: entry[key]}
+            return {key: sharded_like(entry[key], local_tensor(entry[key]).to(dtype))}
     master = entry.get("param")  # apex's distributed Adam
     if master is None:
         return {}

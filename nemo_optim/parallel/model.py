@@ -101,7 +101,13 @@ class NormScope:
 
     def all_reduce(self, total: Tensor) -> None:
         for group in self.groups:
-            if group_size(group) > 1:
+            if group is None or group_size(group) == 1:
+                continue
+            if total.is_cpu and backend_for(group, "cpu") is None:  # offloaded gradients, and only NCCL
+                moved = total.to(collective_device(group))
+                dist.all_reduce(moved, group=group)
+                total.copy_(moved)
+            else:
                 dist.all_reduce(total, group=group)
 
 

@@ -113,10 +113,10 @@ def _check_unscaled(optimizer: Optimizer, grads: Any, scaler: GradScaler | None)
                 "torch's GradScaler.unscale_() cannot reach sharded gradients. Call "
                 "optimizer.unscale_grads(grad_scaler=scaler) in its place, or use nemo_optim.GradScaler"
             )
-    elif not getattr(scaler, "unscales_main_grad", False) and any(
-        getattr(param, "main_grad", None) is not None for param in params_of(optimizer)
-    ):
-        raise RuntimeError(
-            "torch's GradScaler.unscale_() does not see main_grad, which is therefore still scaled. "
-            "Leave the call out, as step() unscales, or use nemo_optim.GradScaler"
-        )
+    elif not getattr(scaler, "unscales_main_grad", False):
+        for name in ["main_grad", *["decoupled_grad"] * getattr(optimizer, "use_decoupled_grad", False)]:
+            if any(getattr(param, name, None) is not None for param in params_of(optimizer)):
+                raise RuntimeError(
+                    f"torch's GradScaler.unscale_() does not see {name}, which is therefore still scaled. "
+                    "Leave the call out, as step() unscales, or use nemo_optim.GradScaler"
+                )

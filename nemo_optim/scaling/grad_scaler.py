@@ -18,7 +18,10 @@ from torch.optim import Optimizer
 from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.diagnostics import DeferredWarning
 from nemo_optim.grads import grads_of, is_ours
+from nemo_optim.grads.base import LossScale
 from nemo_optim.kernels.interface import is_capturing
+from nemo_optim.optimizer_utils import params_of
+from nemo_optim.parallel.fsdp import has_sharded_params
 
 FORMAT_VERSION = 1
 _FP32 = torch.finfo(torch.float32)
@@ -235,9 +238,14 @@ class GradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        if not is_ours(optimizer):
+        grads = grads_of(optimizer)
+        if is_ours(optimizer):  # Its step makes the ranks agree.
+            return {found_inf.device: grads.unscale(inv_scale).to(found_inf)}
+        if not has_sharded_params(params_of(optimizer)):
             return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-        return {found_inf.device: grads_of(optimizer).unscale(inv_scale).to(found_inf)}
+        overflowed = ~grads.norm(LossScale(inv_scale.to(grads.device))).isfinite()  # in any rank's shard
+        grads.rescale(inv_scale)
+        return {found_inf.device: overflowed.to(found_inf)}
 
     def _get_hysteresis_tracker(self) -> int:
         return self._init_hysteresis if self._hysteresis_tracker is None else int(self._hysteresis_tracker)

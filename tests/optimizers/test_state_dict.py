@@ -116,7 +116,10 @@ def test_torch_loads_ours():
     ("damage", "message"),
     [
         (lambda s: s["state"][1].update(exp_avg_sq=torch.zeros(8)), r"'b'.*exp_avg_sq has shape \(8,\)"),
-        (lambda s: s["state"][1].update(remainder=torch.zeros(7)), r"remainder of parameter 'b'.*cast"),
+        (
+            lambda s: s["state"][1].update(remainder=torch.zeros(7).bfloat16()),
+            r"remainder of parameter 'b'.*cast",
+        ),
         (lambda s: s["state"][1].pop("exp_avg_sq"), r"'b'.*not from an Adam"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"\[1\] parameters.*\[2\]"),
         (lambda s: s["param_groups"][0].update(amsgrad=True), "amsgrad"),

@@ -31,6 +31,17 @@ def read_moment_dtype(value: DType) -> torch.dtype:
     return dtype
 
 
+def check_state_dtypes(master: DType, exp_avg: DType, exp_avg_sq: DType, moments: DType = None) -> None:
+    """Check Transformer Engine's three dtype keywords against the dtypes in which the state is kept."""
+    for option, value, kept in (
+        ("master_weight_dtype", master, torch.float32),
+        ("exp_avg_dtype", exp_avg, moments or torch.float32),
+        ("exp_avg_sq_dtype", exp_avg_sq, moments or torch.float32),
+    ):
+        if value is not None and read_dtype(option, value, integers=True) != kept:
+            raise ValueError(f"{option}={value} is not supported: that state is {kept}. Leave {option} out")
+
+
 def read_flags(**flags: object) -> dict[str, bool]:
     for name, value in flags.items():
         if isinstance(value, str):

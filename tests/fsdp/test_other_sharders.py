@@ -1,0 +1,82 @@
+"""`ZeroRedundancyOptimizer`, and the combinations that are refused."""
+
+import gc
+
+import pytest
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from nemo_optim import DistributedFusedAdam, MixedPrecisionOptimizer
+from tests.support.meshes import LAYOUTS, OPTIMIZERS, SETTINGS, grid, net, split_block, tokens, within_1e5
+from tests.support.targets import CPU, clones, fill_grads
+
+pytestmark = pytest.mark.slow
+
+
+def step_under_zero(kind):
+    """The third rank gets no parameter."""
+    params = CPU.params(5, 3)
+    copies = clones(params)
+    zero = ZeroRedundancyOptimizer(params, lambda groups: OPTIMIZERS[kind](groups, max_norm=0.5))
+    adam = torch.optim.AdamW(copies, **SETTINGS)
+    for seed in range(3):
+        fill_grads(params, seed=seed), fill_grads(copies, seed=seed)
+        if seed == 1:
+            params[1].grad[0] = torch.inf
+        else:
+            norm = torch.nn.utils.clip_grad_norm_(copies, 0.5)
+            adam.step()
+        zero.step()
+        assert bool(zero.optim.last_step.skipped) == (seed == 1)
+    within_1e5(zero.optim.last_step.grad_norm, norm)
+    for param, copy in zip(params, copies, strict=True):
+        within_1e5(param.detach(), copy.detach())
+        if param in zero.optim.state:
+            within_1e5(zero.optim.state[param]["exp_avg"], adam.state[copy]["exp_avg"])
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_zero_redundancy_optimizer_gets_the_global_norm_and_skip(ranks, kind):
+    ranks.run(3, step_under_zero, kind)
+
+
+def refuse_combinations():
+    for layout in ("fsdp2", "tp", "fsdp1 flat", "fsdp1 orig"):
+        model, _ = LAYOUTS[layout](net(), "cpu")
+        with pytest.raises(ValueError, match=r"DistributedFusedAdam .* FSDP .* Use MegatronFusedAdam"):
+            DistributedFusedAdam(model.parameters())
+    with pytest.raises(ValueError, match="Leave ZeroRedundancyOptimizer out"):
+        ZeroRedundancyOptimizer(CPU.params(3, 3), DistributedFusedAdam)
+    with pytest.raises(ValueError, match="optimizer_class that builds the wrapper"):
+        MixedPrecisionOptimizer(ZeroRedundancyOptimizer(CPU.params(3, 3), torch.optim.AdamW))
+
+    early = DistributedFusedAdam((model := net()).parameters())
+    LAYOUTS["fsdp1 orig"](model, "cpu")[0](tokens(0)).backward()
+    with pytest.raises(ValueError, match="Use MegatronFusedAdam"):
+        early.step()
+
+    model, _ = LAYOUTS["fsdp1 flat"](net(), "cpu")
+    gc.freeze()
+    with pytest.raises(ValueError, match=r"before any call of gc\.freeze"):
+        OPTIMIZERS["fused"](model.parameters())
+
+
+def test_what_cannot_work_is_refused_by_name(ranks):
+    ranks.run(2, refuse_combinations)
+
+
+def flatten_dtensors():
+    mesh = grid()
+    model = FullyShardedDataParallel(
+        split_block(net(), mesh["inner"]),
+        device_mesh=mesh["outer"],
+        device_id=torch.device("cpu"),
+        use_orig_params=True,
+    )
+    with pytest.raises(ValueError, match="Use fully_shard"):
+        OPTIMIZERS["fused"](model.parameters())
+
+
+def test_fsdp1_around_tensor_parallel_dtensors_is_refused(ranks):
+    ranks.run(4, flatten_dtensors)

@@ -37,6 +37,7 @@ def restore(run, weights, state, **options):
 
 
 def resume(folder, layout, kind, flatten, options):
+    """`options` go to `Run`, and may name the device."""
     first = Run(layout, kind, BF16, **options).train(range(2))
     save(first, folder, flatten_optimizer_state_dict=flatten)
     second = load(Run(layout, kind, BF16, seed=1, **options), folder, flatten_optimizer_state_dict=flatten)

@@ -182,7 +182,7 @@ LAYOUTS = {
         model, device, use_orig_params=True, ignored_states=[model.gate]
     ),
     "fsdp1 offload": partial(fsdp1, use_orig_params=False, cpu_offload=CPUOffload(offload_params=True)),
-    "plain": lambda model, device: (model.to(device), None),
+    "plain": lambda model, device: (model, None),
 }
 """Each returns the sharded model, and the ranks that split a batch. With None, every rank runs all of it."""
 
@@ -211,7 +211,7 @@ class Run:
     """A sharded model with its optimizer."""
 
     def __init__(self, layout, kind="fused", dtype=torch.float32, device="cpu", seed=0, **options):
-        self.model, self.data_group = LAYOUTS[layout](net(dtype, seed), device)
+        self.model, self.data_group = LAYOUTS[layout](net(dtype, seed).to(device), device)
         self.device = device
         self.optimizer = OPTIMIZERS[kind](self.model.parameters(), **{"max_norm": MAX_NORM} | options)
 

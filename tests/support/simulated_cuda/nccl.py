@@ -56,6 +56,17 @@ def run(operator, arguments, tensors):
         if backends.get("cpu") is None:
             current().record_sync("barrier")
         return operator(*arguments.values())
+    _check(name, backends, arguments, tensors)
+    return operator(*arguments.values())
+
+
+def check_functional(name, arguments, tensors):
+    """Check one of the functional collectives that DTensor uses, which name their group."""
+    group = arguments["group_name"]
+    _check(name, _backends(c10d._resolve_process_group(group) if isinstance(group, str) else group), {}, tensors)
+
+
+def _check(name, backends, arguments, tensors):
     devices = {device_at(location(tensor)) for tensor in tensors if location(tensor) != UNDECIDED}
     for device in devices:
         if device.type not in backends:
@@ -69,7 +80,6 @@ def run(operator, arguments, tensors):
             arguments["tag"] = 0  # NCCL ignores tags, and matches messages by their order.
     elif name in ("send", "recv_") and is_device(location(tensors[0])):
         raise RuntimeError("gloo cannot send or receive a CUDA tensor")
-    return operator(*arguments.values())
 
 
 def _check_for_nccl(name, arguments, tensors):

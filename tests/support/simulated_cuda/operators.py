@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from tests.support.simulated_cuda import nccl
@@ -82,10 +83,14 @@ class _Rules(TorchDispatchMode):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         if current() is None or name in ("set_", "lift_fresh"):
             return operator(*args, **kwargs)
+        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return operator(*args, **kwargs)  # DTensor is working out the shape of a result.
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass unwraps its tensors, and the operator comes back here.
         if operator.namespace == "c10d":
             return nccl.run(operator, _named(operator, args, kwargs), _tensors(args))
+        if operator.namespace == "_c10d_functional" and "group_name" in _named(operator, args, kwargs):
+            nccl.check_functional(name, _named(operator, args, kwargs), _tensors(args))
         if name in ("copy_", "_foreach_copy_"):
             non_blocking = _named(operator, args, kwargs).get("non_blocking", False)
             for target, source in zip(_tensors(args[:1]), _tensors(args[1:2]), strict=True):

@@ -65,8 +65,8 @@ def hysteresis(values: Values) -> dict[str, Any]:
 def checkpoint_interval(values: Values) -> dict[str, Any]:
     if not values.get("exp_manager.create_checkpoint_callback", True):
         return {"checkpoint.every_n_steps": 0}
-    steps = values.get(f"{_CALLBACK}.every_n_train_steps") or values["trainer.val_check_interval"]
-    return {"checkpoint.every_n_steps": steps}
+    interval = values.get("trainer.val_check_interval", "${trainer.val_check_interval}")
+    return {"checkpoint.every_n_steps": values.get(f"{_CALLBACK}.every_n_train_steps") or interval}
 
 
 def checkpoints_to_keep(values: Values) -> dict[str, Any]:

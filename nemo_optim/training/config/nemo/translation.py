@@ -48,6 +48,9 @@ def translate(file: dict[str, Any], arguments: list[str]) -> tuple[dict[str, Any
     for index, argument in enumerate(arguments):
         kept = [override for override in expanded.get(index, []) if job.passes_on(override)]
         translated += [str(_in_our_spelling(override)) for override in kept] if index in typed else [argument]
+    if any(argument == "-c" or argument.startswith("--cfg") for argument in arguments):
+        first = next((index for index, word in enumerate(translated) if Override.parse(word)), 0)
+        translated[first:first] = _preview(job)  # Hydra needs all overrides to be next to each other.
     for notice in _notices(job, arguments):
         warn(notice)
     return settings, translated
@@ -55,10 +58,20 @@ def translate(file: dict[str, Any], arguments: list[str]) -> tuple[dict[str, Any
 
 def convert(settings: dict[str, Any], in_file: Collection[str], overridden: Collection[str]) -> None:
     """Replace the held keys among a job's resolved `settings` with the settings of ours that they mean."""
-    held = flatten(settings.pop(HELD.rstrip("."), {}))
-    values = flatten(settings) | {key: _plain(key, value) for key, value in held.items()}
+    for place, value in _converted(flatten(settings), in_file, overridden):
+        block, name = place.split(".")
+        settings[block][name] = value
+    settings.pop(HELD.rstrip("."), None)
 
-    def rank(place: str) -> int:
+
+def _converted(
+    places: dict[str, Any], in_file: Collection[str], overridden: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yield the values that held keys give to our settings. The command line wins over the file."""
+    held = {place.removeprefix(HELD): value for place, value in places.items() if place.startswith(HELD)}
+    values = places | {key: _plain(key, value) for key, value in held.items()}
+
+    def priority(place: str) -> int:
         return 2 if place in overridden else int(place in in_file)
 
     sources: dict[Any, list[str]] = {}
@@ -66,16 +79,22 @@ def convert(settings: dict[str, Any], in_file: Collection[str], overridden: Coll
         if isinstance(rule := find_rule(key)[1], Honored) and rule.convert:
             sources.setdefault(rule.convert, []).append(key)
     for function, keys in sources.items():
-        ours_to_beat = max(rank(HELD + key) for key in keys)
+        theirs = max(priority(HELD + key) for key in keys)
         for place, value in function(values).items():
-            block, name = place.split(".")
-            if rank(place) == ours_to_beat and values[place] is not None and not same(values[place], value):
+            if priority(place) == theirs and values[place] is not None and not same(values[place], value):
                 given = " ".join(f"{key}={as_text(held[key])}" for key in keys if held[key] is not None)
                 raise ConfigError(
-                    f"{given} means {place}={value}, and that is set to {values[place]}. Keep one."
+                    f"{given} means {place}={as_text(value)}, but that is set to {as_text(values[place])}. "
+                    "Keep one."
                 )
-            if rank(place) <= ours_to_beat:
-                settings[block][name] = value
+            if priority(place) <= theirs:
+                yield place, value
+
+
+def _preview(job: Job) -> list[str]:
+    """Write the converted settings as overrides. Hydra's `--cfg` starts no job, and so calls no `convert`."""
+    places = {place: job.resolve(job.values(place)[0]) for place in job.effective if job.uses(place)}
+    return [f"{key}={as_text(value, quote=True)}" for key, value in _converted(places, job.file, job.command)]
 
 
 def _plain(key: str, value: Any) -> Any:

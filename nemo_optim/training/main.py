@@ -21,8 +21,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
-from nemo_optim.training.checkpoints.ownership import check_run_folder
-from nemo_optim.training.checkpoints.run_folder import RunFolder
+from nemo_optim.training.checkpoints.run_folder import RunFolder, check_run_folder
 from nemo_optim.training.checkpoints.store import peek, starting_points
 from nemo_optim.training.config.hydra_glue import CONF, explain_error, set_up_hydra, to_config
 from nemo_optim.training.config.resolve import resolve_config, resolve_devices, resolve_job
@@ -207,8 +206,9 @@ def _train_rank(config: Config, corpus: data.Corpus, world: World) -> int:
 
 def _saved_fingerprint(config: Config) -> dict[str, Any] | None:
     """Read the data's fingerprint from the checkpoint to resume from, if this rank knows of one."""
+    settings = config.exp_manager
     try:
-        return peek(starting_points(config.exp_manager), "data")
+        return peek(starting_points(settings.explicit_log_dir, settings.resume_from_checkpoint), "data")
     except ConfigError:
         if is_first_rank():  # The others may not know that the run has checkpoints of its own.
             raise

@@ -20,7 +20,13 @@ CHECKS = {
     "fsdp2": (follow_one_process, "fsdp2", "fused", BF16, "cuda"),
     "offload": (follow_one_process, "offload", "fused", BF16, "cuda"),
     "fsdp1": (follow_one_process, "fsdp1 orig", "wrapped", BF16, "cuda"),
-    "moved state": (checkpoints.offload_between_steps, "fsdp2", "fused", checkpoints.move_by_assignment, "cuda"),
+    "moved state": (
+        checkpoints.offload_between_steps,
+        "fsdp2",
+        "fused",
+        checkpoints.move_by_assignment,
+        "cuda",
+    ),
 }
 
 

@@ -6,34 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
-from nemo_optim.checkpoint.atomic import replace_text
-from nemo_optim.training.checkpoints.store import CHECKSUMS, MANIFEST, CheckpointStore, peek
-from nemo_optim.training.config.paths import METRICS, PLOT, RESUMES, SETTINGS, TOKENIZER, WANDB_ID, digest
-from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data.tokenizer import BYTES
-from nemo_optim.training.errors import ConfigError, file_errors
+from nemo_optim.training.checkpoints.store import CHECKSUMS, MANIFEST, CheckpointStore
+from nemo_optim.training.config.paths import METRICS, PLOT
+from nemo_optim.training.errors import ConfigError
 
 PLOT_MARK = "nemo-optim report"
 """In the metadata of our PNG files."""
 _KEY = "exp_manager.explicit_log_dir"
-_HEADER = "# Written by nemo-optim, with the checksum {}. If you edit it, it is never overwritten.\n"
 _HEAD_BYTES = 4096
-
-
-def check_run_folder(folder: Path, tokenizer: str) -> None:
-    """Raise `ConfigError` if a run here would be pruned with a checkpoint, or replace a user's file."""
-    with file_errors(f"cannot use {{file}}: {{reason}}. Set {_KEY} to another folder.", folder):
-        check_outside_checkpoints(folder)
-        if _holds_run(folder) or _is_stamped(latest_version(folder / SETTINGS)):
-            return
-    names = [METRICS, RESUMES, WANDB_ID, *[TOKENIZER] * copies_tokenizer(folder, tokenizer)]
-    if taken := [name for name in names if os.path.lexists(folder / name)]:
-        raise ConfigError(
-            f"{folder} holds {' and '.join(taken)}, which the trainer did not write and would replace. Move "
-            f"that away, or set {_KEY} to another folder."
-        )
 
 
 def check_outside_checkpoints(folder: Path) -> None:
@@ -44,7 +24,7 @@ def check_outside_checkpoints(folder: Path) -> None:
                 f"the run folder {folder} {'is' if path == real else 'is inside'} a checkpoint. To go back "
                 f"to that step, set exp_manager.resume_from_checkpoint={path}, and {_KEY} to a new folder."
             )
-        if path.name == "checkpoints" and _holds_run(path.parent):
+        if path.name == "checkpoints" and holds_run(path.parent):
             raise ConfigError(
                 f"the run folder {folder} is among the checkpoints of a run, which prunes them. To continue "
                 f"that run, set {_KEY}={path.parent}. To go back to an earlier step, give a new folder, and "
@@ -52,11 +32,7 @@ def check_outside_checkpoints(folder: Path) -> None:
             )
 
 
-def copies_tokenizer(folder: Path, name: str) -> bool:
-    return name != BYTES and Path(name).expanduser().resolve() != (folder / TOKENIZER).resolve()
-
-
-def _free_version(path: Path, is_ours: Callable[[Path], bool]) -> Path:
+def free_version(path: Path, is_ours: Callable[[Path], bool]) -> Path:
     """Choose where to write a file: over our latest version of it, or else under the next unused name."""
     number = _latest_number(path)
     latest = _version(path, number)
@@ -67,34 +43,16 @@ def latest_version(path: Path) -> Path:
     return _version(path, _latest_number(path))
 
 
-def settings_file(folder: Path) -> Path:
-    """Choose where a run's settings go. That is `config.yaml`, unless the user wrote or edited that file."""
-
-    def is_ours(path: Path) -> bool:
-        if not _holds_run(folder):  # The user has copied another run's.
-            return False
-        # Release 0.1.0 wrote no checksum, but its checkpoints hold the same settings.
-        saved = (peek([checkpoint], "config") for checkpoint in CheckpointStore(folder).complete())
-        return _is_stamped(path) or _read(path) in (OmegaConf.to_yaml(config) for config in saved if config)
-
-    return _free_version(folder / SETTINGS, is_ours)
-
-
 def plot_file(folder: Path) -> Path:
     """Choose where a folder's plot goes. That is `report.png`, unless the user has another image there."""
 
     def is_ours(path: Path) -> bool:
         head = b"" if path.is_symlink() else read_head(path)
         # Release 0.1.0 left no mark, but its plots all have this width.
-        released = b"Matplotlib" in head and int.from_bytes(head[16:20]) == 1200 and _holds_run(folder)
+        released = b"Matplotlib" in head and int.from_bytes(head[16:20]) == 1200 and holds_run(folder)
         return PLOT_MARK.encode() in head or released
 
-    return _free_version(folder / PLOT, is_ours)
-
-
-def write_settings(path: Path, config: Config) -> None:
-    text = OmegaConf.to_yaml(OmegaConf.structured(config))
-    replace_text(path, _HEADER.format(digest([text])) + text)
+    return free_version(folder / PLOT, is_ours)
 
 
 def read_head(path: Path) -> bytes:
@@ -104,25 +62,13 @@ def read_head(path: Path) -> bytes:
     return b""
 
 
-def _holds_run(folder: Path) -> bool:
+def holds_run(folder: Path) -> bool:
     if any(os.path.exists(path / MANIFEST) for path in CheckpointStore(folder).complete()):
         return True
     head = read_head(folder / METRICS)  # It is empty until the first step.
     return (
         b'"tokens_per_second"' in head and b'"loss_scale"' in head if head else (folder / METRICS).is_file()
     )
-
-
-def _is_stamped(path: Path) -> bool:
-    header, newline, text = _read(path).partition("\n")
-    return header + newline == _HEADER.format(digest([text]))
-
-
-def _read(path: Path) -> str:
-    """Read a file that may be ours. We write no links."""
-    with suppress(OSError):
-        return "" if path.is_symlink() else path.read_bytes().decode(errors="surrogateescape")
-    return ""
 
 
 def _version(path: Path, number: int) -> Path:

@@ -42,9 +42,7 @@ def find_checkpoint(store: CheckpointStore, config: Config, corpus: Corpus) -> R
     damaged: dict[Path, str] = {}
     source = config.exp_manager.resume_from_checkpoint
     own = [store.root / name for name in broadcast([p.name for p in store.complete()] if rank == 0 else None)]
-    given = (
-        broadcast(starting_points(config.exp_manager) if rank == 0 else None) if source and not own else []
-    )
+    given = broadcast(starting_points(None, source) if rank == 0 else None) if source and not own else []
     for folder in own or given:
         with file_errors("cannot read {file}: {reason}.", folder):
             results = all_gather(find_damage(folder, rank, ranks))

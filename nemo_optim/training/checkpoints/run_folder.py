@@ -1,4 +1,4 @@
-"""Locks the run folder, and prepares it for a new or a resumed run."""
+"""Checks, locks and watches the run folder, and prepares it for a new or a resumed run."""
 
 import itertools
 import os
@@ -9,16 +9,17 @@ from typing import TextIO
 
 from nemo_optim.checkpoint.atomic import creating_folder
 from nemo_optim.training.checkpoints.ownership import (
-    copies_tokenizer,
+    check_outside_checkpoints,
+    holds_run,
+    latest_version,
     plot_file,
     read_head,
-    settings_file,
-    write_settings,
 )
+from nemo_optim.training.checkpoints.settings_file import is_stamped, settings_file, write_settings
 from nemo_optim.training.checkpoints.store import CheckpointStore
 from nemo_optim.training.config.paths import EVENTS, METRICS, RESUMES, SETTINGS, TOKENIZER, WANDB_ID
 from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data.tokenizer import save_tokenizer
+from nemo_optim.training.data.tokenizer import BYTES, save_tokenizer
 from nemo_optim.training.errors import ConfigError, TrainingError, file_errors
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.locks import lock_file
@@ -26,6 +27,24 @@ from nemo_optim.training.launch.locks import lock_file
 _KEY = "exp_manager.explicit_log_dir"
 _UNWRITABLE = "cannot write {file}: {reason}. Fix that, or set " + _KEY + " to another folder."
 _ATTEMPT_FILES = (RESUMES, EVENTS, WANDB_ID, METRICS)
+
+
+def check_run_folder(folder: Path, tokenizer: str) -> None:
+    """Raise `ConfigError` if a run here would be pruned with a checkpoint, or replace a user's file."""
+    with file_errors(f"cannot use {{file}}: {{reason}}. Set {_KEY} to another folder.", folder):
+        check_outside_checkpoints(folder)
+        if holds_run(folder) or is_stamped(latest_version(folder / SETTINGS)):
+            return
+    names = [METRICS, RESUMES, WANDB_ID, *[TOKENIZER] * _copies_tokenizer(folder, tokenizer)]
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise ConfigError(
+            f"{folder} holds {' and '.join(taken)}, which the trainer did not write and would replace. Move "
+            f"that away, or set {_KEY} to another folder."
+        )
+
+
+def _copies_tokenizer(folder: Path, name: str) -> bool:
+    return name != BYTES and Path(name).expanduser().resolve() != (folder / TOKENIZER).resolve()
 
 
 class RunFolder:
@@ -91,7 +110,7 @@ class RunFolder:
     def _copy_tokenizer(self, name: str, resuming: bool) -> None:
         """Copy the tokenizer for a later export, by when the original may have moved or changed."""
         copy = self.path / TOKENIZER
-        if not copies_tokenizer(self.path, name) or (resuming and copy.is_dir()):
+        if not _copies_tokenizer(self.path, name) or (resuming and copy.is_dir()):
             return
         with creating_folder(copy, self.path / ".tokenizer.new") as draft:
             save_tokenizer(name, draft)

@@ -11,7 +11,6 @@ from typing import Any
 
 from nemo_optim.checkpoint.atomic import commit_folder, remove_folder, replace_text, sync
 from nemo_optim.checkpoint.versions import check_format_version
-from nemo_optim.training.config.schema import ExpManagerConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
@@ -114,9 +113,8 @@ def peek(checkpoints: list[Path], key: str) -> Any:
     return None
 
 
-def starting_points(settings: ExpManagerConfig) -> list[Path]:
+def starting_points(folder: str | None, source: str | None) -> list[Path]:
     """List the checkpoints that a run may start from: its own, or else those of `resume_from_checkpoint`."""
-    folder, source = settings.explicit_log_dir, settings.resume_from_checkpoint
     own = CheckpointStore(Path(folder).expanduser()).complete() if folder else []
     if own or not source:
         return own

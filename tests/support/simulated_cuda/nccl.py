@@ -63,7 +63,9 @@ def run(operator, arguments, tensors):
 def check_functional(name, arguments, tensors):
     """Check one of the functional collectives that DTensor uses, which name their group."""
     group = arguments["group_name"]
-    _check(name, _backends(c10d._resolve_process_group(group) if isinstance(group, str) else group), {}, tensors)
+    _check(
+        name, _backends(c10d._resolve_process_group(group) if isinstance(group, str) else group), {}, tensors
+    )
 
 
 def _check(name, backends, arguments, tensors):

@@ -123,7 +123,9 @@ def _storage(tensor):
     if isinstance(tensor, torch.UntypedStorage):
         return tensor
     while (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None:
-        tensor = inner  # A DTensor is where its shard is, and the same goes for a collective's pending result.
+        tensor = (
+            inner  # A DTensor is where its shard is, and the same goes for a collective's pending result.
+        )
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.layout != torch.strided or tensor.is_meta:
             return None

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from nemo_optim import cli
 from nemo_optim.training import main
-from nemo_optim.training.checkpoints.ownership import check_run_folder
+from nemo_optim.training.checkpoints.run_folder import check_run_folder
 from nemo_optim.training.checkpoints.store import read_manifest
 from tests.training.checkpoints.jobs import metrics, newest
 

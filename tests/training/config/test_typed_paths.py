@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from nemo_optim.training import main
 from nemo_optim.training.config.hydra_glue import read_yaml
 from nemo_optim.training.config.keys import flatten
 from nemo_optim.training.config.typed_paths import quote_paths
@@ -69,6 +70,19 @@ def test_what_hydra_reads_rightly_stays_as_it_is():
     ]
     assert quote_paths(arguments) == arguments
     assert quote_paths(["-m", *arguments]) == ["-m", *arguments]
+
+
+def test_through_nemos_spellings():
+    Path("a.yaml").write_text(
+        "model:\n  resume_from_checkpoint: 1.10\n  data: {index_mapping_dir: 2026_12_25}\n"
+    )
+    found, paths = [], ["model.resume_from_checkpoint=1.10", "model.data.index_mapping_dir=2026_12_25"]
+    for arguments in (["a.yaml"], paths):
+        blend = "model.data.data_prefix=[0.50,1.10,0.5,bücher]"
+        main._for_each_job([*arguments, blend], lambda config, _: found.append(config))
+    assert [(c.exp_manager.resume_from_checkpoint, c.data.cache_dir, c.data.path) for c in found] == [
+        ("1.10", "2026_12_25", [0.5, "1.10", 0.5, "bücher"])
+    ] * 2
 
 
 @pytest.mark.parametrize("folder", ["1.10", "set[1]"])

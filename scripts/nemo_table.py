@@ -23,7 +23,8 @@ def page() -> str:
 def _honored() -> Iterator[tuple[str, ...]]:
     for key, rule in RULES.items():
         if isinstance(rule, Honored):
-            notes = [rule.note, rule.unless and f"No effect if `{rule.unless}` is set"]
+            other, values = rule.needs
+            notes = [rule.note, other and f"Has an effect only with `{other}={as_text(values[0])}`"]
             yield key, _code(rule.ours.split()) or "The same", ". ".join(filter(None, notes))
 
 

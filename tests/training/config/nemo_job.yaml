@@ -61,6 +61,7 @@ model:
   openai_gelu: False
   share_embeddings_and_output_weights: False
   bias_activation_fusion: True
+  native_amp_init_scale: 1024
   fp8: False
   fp8_margin: 0
   seed: 7

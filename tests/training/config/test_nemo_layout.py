@@ -56,11 +56,13 @@ def test_keys_without_effect_get_one_notice_and_change_nothing(job, capsys, recw
     optimizer, idle = capsys.readouterr().err.splitlines()
     assert "mcore_distributed_optim means our distributed_fused_adam" in optimizer
     assert idle.partition("why): ")[2] == (
-        "run; under exp_manager.checkpoint_callback_params: model_parallel_size; under exp_manager: name; "
+        "run; under exp_manager.checkpoint_callback_params: model_parallel_size; under exp_manager: name, "
+        "wandb_logger_kwargs; "
         "under model.data: num_workers; under model: apply_query_key_layer_scaling, bias_activation_fusion, "
-        "fp8_margin, nsys_profile; under trainer: logger, max_epochs."
+        "fp8_margin, native_amp_init_scale, nsys_profile; under trainer: logger, max_epochs."
     )
     assert job(*PATHS, "model.bias_activation_fusion=false", "model.masked_softmax_fusion=true") == before
+    assert job(*PATHS, "trainer.precision=16-mixed")["scaler.init_scale"] == 1024
     assert not recwarn.list  # such as Hydra's, about the container's search path
 
 

@@ -51,13 +51,16 @@ class Job:
         place = place_of(override.key)
         if override.prefix == "~":
             return not place.startswith(HELD)
-        setting = self.command.get(place)
-        return setting is not None and setting.value is override and not self.is_shadowed(setting)
+        return place in self.command and self.command[place].value is override
 
-    def is_shadowed(self, setting: Setting) -> bool:
+    def is_switched_off(self, setting: Setting) -> bool:
+        """Whether another setting leaves a file's key without effect, as bf16 does the loss scale."""
         rule = find_rule(setting.key)[1]
-        winners = self.values(rule.unless) if isinstance(rule, Honored) else []
-        return any(value is not None for value in winners) and _values(setting) != [None]
+        if not isinstance(rule, Honored) or isinstance(setting.value, Override | None):
+            return False
+        key, needed = rule.needs
+        values = [unquoted(self.resolve(value)) for value in self.values(key)]
+        return bool(values) and not any(value in needed for value in values)
 
     @cached_property
     def used(self) -> dict[str, str]:
@@ -66,7 +69,7 @@ class Job:
             place: setting.key
             for place, setting in self.effective.items()
             if (not place.startswith(HELD) or isinstance(find_rule(setting.key)[1], Honored))
-            and not self.is_shadowed(setting)
+            and not self.is_switched_off(setting)
         }
         queue = list(used)
         for place in queue:

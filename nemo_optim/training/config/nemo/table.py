@@ -38,8 +38,8 @@ class Honored:
     convert: Callable[[conversions.Values], dict[str, Any]] | None = None
     only: Refused | None = None
     """Set if some of its values are refused."""
-    unless: str = ""
-    """A setting of ours that, when it is set, leaves this key without effect."""
+    needs: tuple[str, tuple[Any, ...]] = ("", ())
+    """A setting of ours and its values. With any other value, this key has no effect in a file."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def _rows(block: str, names: str, rule: Rule) -> dict[str, Rule]:
 
 
 _CALLBACK = "exp_manager.checkpoint_callback_params"
-_RUN_NAME = Honored(note="See [Checkpoints](checkpoints.md)", unless="exp_manager.explicit_log_dir")
+_RUN_NAME = Honored(note="See [Checkpoints](checkpoints.md)", needs=("exp_manager.explicit_log_dir", (None,)))
+_FP16 = ("trainer.precision", (16, "16-mixed"))
 _TOKENIZER = "`GPT2BPETokenizer` is GPT-2's BPE, from the two files if they are given. For `huggingface`, "
 _TOKENIZER += "`type` is the name or the folder"
 _SAVES = Honored(
@@ -83,12 +84,13 @@ _HONORED: dict[str, Rule] = {
     "model.openai_gelu": Honored("model.activation", "True means `gelu`", conversions.openai_gelu),
     **_rows("model", "encoder_seq_length data.seq_length", Honored("model.seq_length")),
     "model.optim": Honored("optim", "See [Optimizers](#optimizers)"),
-    "model.native_amp_init_scale": Honored("scaler.init_scale"),
-    "model.native_amp_growth_interval": Honored("scaler.growth_interval"),
+    "model.native_amp_init_scale": Honored("scaler.init_scale", needs=_FP16),
+    "model.native_amp_growth_interval": Honored("scaler.growth_interval", needs=_FP16),
     "model.hysteresis": Honored(
         "scaler.hysteresis scaler.consecutive_hysteresis",
         "Only consecutive overflows count, as in NeMo",
         conversions.hysteresis,
+        needs=_FP16,
     ),
     "model.tokenizer.library": Honored(
         "data.tokenizer",
@@ -110,7 +112,7 @@ _HONORED: dict[str, Rule] = {
         "data.val_fraction data.test_fraction",
         "Splits each source by tokens, where NeMo splits by documents",
         conversions.splits,
-        unless="data.val_path",
+        needs=("data.val_path", (None,)),
     ),
     "model.data.index_mapping_dir": Honored("data.cache_dir"),
     "model.data.reset_attention_mask": Honored("data.reset_attention_mask"),
@@ -118,9 +120,10 @@ _HONORED: dict[str, Rule] = {
     "model.data.eod_mask_loss": Honored("data.eod_mask_loss"),
     **_rows(
         "exp_manager",
-        "explicit_log_dir resume_if_exists resume_from_checkpoint create_wandb_logger wandb_logger_kwargs",
+        "explicit_log_dir resume_if_exists resume_from_checkpoint create_wandb_logger",
         Honored(),
     ),
+    "exp_manager.wandb_logger_kwargs": Honored(needs=("exp_manager.create_wandb_logger", (True,))),
     **_rows("exp_manager", "exp_dir name", _RUN_NAME),
     "model.resume_from_checkpoint": Honored("exp_manager.resume_from_checkpoint"),
     "trainer.resume_from_checkpoint": Honored("exp_manager.resume_from_checkpoint"),

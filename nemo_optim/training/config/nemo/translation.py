@@ -157,7 +157,7 @@ def _notices(job: Job, arguments: list[str]) -> Iterator[str]:
     blocks: dict[str, set[str]] = {}
     for place, setting in job.effective.items():
         name, rule = find_rule(setting.key)
-        if not job.uses(place) and (isinstance(rule, NoEffect) or job.is_shadowed(setting)):
+        if not job.uses(place) and (isinstance(rule, NoEffect) or job.is_switched_off(setting)):
             block, _, last = name.rpartition(".")
             blocks.setdefault(block and f"under {block}: ", set()).add(last)
     if blocks:

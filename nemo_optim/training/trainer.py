@@ -3,17 +3,17 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from nemo_optim.parallel.agreement import all_reduce_max, broadcast
+from nemo_optim.training.batches import Batches
 from nemo_optim.training.checkpoints.compatibility import saved_precision
 from nemo_optim.training.checkpoints.resume import find_checkpoint
 from nemo_optim.training.checkpoints.run_folder import RunFolder
@@ -22,14 +22,21 @@ from nemo_optim.training.checkpoints.state import restore
 from nemo_optim.training.checkpoints.store import CheckpointStore
 from nemo_optim.training.config.pretrained import resolve_architecture
 from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data import Corpus, Samples
+from nemo_optim.training.data import Corpus
 from nemo_optim.training.errors import DivergenceError
 from nemo_optim.training.gradients import GradientSync
 from nemo_optim.training.launch.console import table, tolerating_closed_output
 from nemo_optim.training.launch.process_groups import barrier
 from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
 from nemo_optim.training.launch.stall import note_progress
-from nemo_optim.training.models.gpt import build_model, forward_step, resolve_dtype
+from nemo_optim.training.models.forward import (
+    Reduction,
+    forward_step,
+    mean_loss,
+    sum_and_count,
+    weighted_loss,
+)
+from nemo_optim.training.models.gpt import build_model, resolve_dtype
 from nemo_optim.training.models.memory import require_memory
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
@@ -59,6 +66,7 @@ def run(config: Config, corpus: Corpus, device: torch.device, folder: RunFolder,
             restore(trainer.state, resume.folder, resume.manifest)
         elif config.model.init_from is not None:
             load_pretrained(config.model.init_from, trainer.model, trainer.optimizer)
+            trainer.validates_first = corpus.validates
         rows = banner.describe_run(trainer.state, trainer.gradients.per_step)
         if is_rank_0:
             moved = folder.prepare(config, bool(resume and resume.own), resume.damaged if resume else [])
@@ -75,10 +83,10 @@ class Trainer:
     def __init__(self, state: TrainState) -> None:
         self.state, self.progress = state, state.progress
         self.config, self.model, self.optimizer = state.config, state.model, state.optimizer
-        shape = self.config.model
-        self._local_batch_size = shape.global_batch_size // parallel_state.get_data_parallel_world_size()
-        self._micro_batches = self._local_batch_size // shape.micro_batch_size
-        self.gradients = GradientSync(self.config, self.model, self.optimizer, self._micro_batches)
+        self.batches = Batches(self.config, state.corpus, state.device)
+        self.gradients = GradientSync(self.config, self.model, self.optimizer, self.batches.per_step)
+        self.validates_first = False
+        """Whether to validate before step 1, as a run from pretrained weights does."""
         self.model.config.grad_scale_func = None if state.scaler is None else state.scaler.scale
 
     @classmethod
@@ -99,7 +107,9 @@ class Trainer:
             optimizer = build_optimizer(config.optim, model)
             scheduler = build_scheduler(config.optim.get("sched"), optimizer, config.trainer.max_steps)
             state = TrainState(config, corpus, model, optimizer, scheduler, scaler, device)
-            yield cls(state)
+            trainer = cls(state)
+            with closing(trainer.batches):
+                yield trainer
             state.wait_for_params()
 
     def step(self) -> StepMetrics:
@@ -130,18 +140,20 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self) -> float:
-        """Compute the mean loss over `trainer.limit_val_batches` global batches."""
-        batches, size = self.config.trainer.limit_val_batches, self.config.model.global_batch_size
-        source = partial(self.state.corpus.val_samples, batches * size)
+        """Compute the mean loss per token over the samples that `trainer.limit_val_batches` selects."""
         self.model.eval()
-        losses = [self._run_batch(source, batch * size, forward_only=True) for batch in range(batches)]
-        return float(self._global_mean(torch.stack(losses).mean()))
+        totals = torch.zeros(2, dtype=torch.float64, device=self.state.device)
+        for batches, count in self.batches.validation():
+            totals += sum(self._run_batch(batches, count, sum_and_count, forward_only=True))
+        dist.all_reduce(totals)  # Tensor-parallel ranks repeat both the sum and the count.
+        return float(totals[0] / totals[1])
 
     def steps(self) -> Iterator[StepMetrics]:
-        """Step to `trainer.max_steps`, validating when due. With 0 steps, only validate."""
+        """Step to `trainer.max_steps`, validating when due. Step 0 only validates."""
         settings, nan = self.config.trainer, math.nan
         overflow = OverflowDiagnosis(self.state, self.repeat_backward)
-        for step in range(self.progress.step + 1, settings.max_steps + 1) if settings.max_steps else [0]:
+        first = 0 if self.validates_first or not settings.max_steps else self.progress.step + 1
+        for step in range(first, settings.max_steps + 1):
             metrics = (
                 self.step() if step else StepMetrics(0, nan, nan, nan, self.state.loss_scale, False, nan)
             )
@@ -203,7 +215,9 @@ class Trainer:
             saver.wait()  # raises the failure
         every, last = self.config.checkpoint.every_n_steps, metrics.step == self.config.trainer.max_steps
         # Saving while steps are being skipped would prune the checkpoints from before the trouble began.
-        periodic = every and metrics.step % every == 0 and not self.progress.consecutive_skips
+        periodic = (
+            every and metrics.step and metrics.step % every == 0 and not self.progress.consecutive_skips
+        )
         if self.state.diverged or not (periodic or stopping or last):
             return False
         if reporter:
@@ -212,28 +226,27 @@ class Trainer:
         return bool(stopping)
 
     def _forward_backward(self, position: int) -> torch.Tensor:
-        source = partial(self.state.corpus.train_samples, self.config.model.seed)
-        loss = self._run_batch(source, position, forward_only=False)
+        """Run this rank's part of a step. Returns the mean loss, or 0 before the last pipeline stage."""
+        batches, weight = self.batches.train(position)
+        reduce = mean_loss if weight is None else partial(weighted_loss, weight)
+        losses = self._run_batch(batches, self.batches.per_step, reduce, forward_only=False)
         self.gradients.finish()
-        return loss
+        return torch.stack(losses).mean() if losses else torch.zeros((), device=self.state.device)
 
     def _run_batch(
-        self, source: Callable[[Sequence[int]], Samples], position: int, *, forward_only: bool
-    ) -> torch.Tensor:
-        """Run this rank's part of a global batch. Returns the mean loss, or 0 before the last stage."""
-        shape, size, device = self.config.model, self._local_batch_size, self.state.device
-        first = position + parallel_state.get_data_parallel_rank() * size
-        samples = torch.from_numpy(source(range(first, first + size))).to(device)
-        losses = get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=iter(samples.split(shape.micro_batch_size)),
+        self, batches: Iterator[torch.Tensor], count: int, reduce: Reduction, *, forward_only: bool
+    ) -> list[torch.Tensor]:
+        """Run `count` micro-batches. Returns what `reduce` reports for each, on the last pipeline stage."""
+        data, end = self.config.data, self.state.corpus.end
+        return get_forward_backward_func()(
+            forward_step_func=partial(forward_step, data=data, end=end, reduce=reduce),
+            data_iterator=batches,
             model=self.model,
-            num_microbatches=self._micro_batches,
-            seq_length=shape.seq_length,
-            micro_batch_size=shape.micro_batch_size,
+            num_microbatches=count,
+            seq_length=self.config.model.seq_length,
+            micro_batch_size=self.config.model.micro_batch_size,
             forward_only=forward_only,
         )
-        return torch.stack(losses).mean() if losses else torch.zeros((), device=device)
 
     def _global_mean(self, loss: torch.Tensor) -> torch.Tensor:
         """Average a loss over the last pipeline stage's ranks, and give the result to all ranks."""

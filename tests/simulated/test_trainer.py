@@ -1,5 +1,6 @@
 """`train.py` on the simulated CUDA device: it trains, saves and resumes with the CPU's numbers."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,7 @@ ACCUMULATING = ("model.micro_batch_size=2", "model.global_batch_size=8")
 OVERLAPPING = ("optim.overlap_param_sync=true",)
 OFFLOADING = ("optim.offload_fraction=0.5", *OVERLAPPING)
 TWO_STAGES = ("model.num_layers=2", *ACCUMULATING)
+MASKS = ("data.reset_attention_mask=true", "data.reset_position_ids=true", "data.eod_mask_loss=true")
 
 
 class Case(NamedTuple):
@@ -47,13 +49,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "fused-bf16": Case(Layout(), (*FUSED, *BF16), 6),
-    "fused-fp16": Case(Layout(), (*FUSED, *FP16), 7),
-    "fused-dp2-bf16": Case(Layout(data=2), (*FUSED, *BF16, *ACCUMULATING), 6),
-    "sharded-dp2-bf16": Case(Layout(data=2), (*SHARDED, *BF16, *ACCUMULATING, *OVERLAPPING), 6),
-    "sharded-dp2-fp16-offload": Case(Layout(data=2), (*SHARDED, *FP16, *ACCUMULATING, *OFFLOADING), 12, 5),
-    "sharded-tp2-sp-bf16": Case(Layout(tensor=2, sequence=True), (*SHARDED, *BF16), 6),
-    "sharded-pp2-fp16": Case(Layout(pipeline=2), (*SHARDED, *FP16, *TWO_STAGES), 7),
+    "fused-bf16": Case(Layout(), (*FUSED, *BF16), 5),
+    "fused-fp16": Case(Layout(), (*FUSED, *FP16), 6),
+    "fused-dp2-bf16": Case(Layout(data=2), (*FUSED, *BF16, *ACCUMULATING), 5),
+    "sharded-dp2-bf16": Case(Layout(data=2), (*SHARDED, *BF16, *ACCUMULATING, *OVERLAPPING), 5),
+    "sharded-dp2-fp16-offload": Case(Layout(data=2), (*SHARDED, *FP16, *ACCUMULATING, *OFFLOADING), 11, 5),
+    "sharded-tp2-sp-bf16": Case(Layout(tensor=2, sequence=True), (*SHARDED, *BF16), 5),
+    "sharded-pp2-fp16": Case(Layout(pipeline=2), (*SHARDED, *FP16, *TWO_STAGES), 6),
 }
 
 
@@ -105,6 +107,19 @@ def test_trains_saves_and_resumes_with_the_cpus_bits(ranks, tmp_path, case):
         steady = rank.step_syncs[1]  # The first step sets things up, and the last two save.
         assert 0 < steady.total() <= case.step_syncs, steady
     assert_resumes_exactly(ranks, cuda, *job)
+
+
+@pytest.mark.parametrize("layout", [Layout(data=2), Layout(pipeline=2)], ids=str)
+def test_document_masks_give_the_cpus_bits_and_add_no_synchronization(ranks, tmp_path, layout):
+    words = (ROOT / "tests/fixtures/sonnets.txt").read_text().split()
+    (path := tmp_path / "words.jsonl").write_text("".join(json.dumps({"text": w}) + "\n" for w in words))
+    job = (layout, *SHARDED, *BF16, *TWO_STAGES, *MASKS, NEVER_CLIPS, f"data.path='{path}'")
+    train(ranks.run, tmp_path / "cpu", *job)
+    observed = train(ranks.run_on_simulated_cuda, tmp_path / "cuda", *job)
+    assert_same(tensors(newest(tmp_path / "cuda")), tensors(newest(tmp_path / "cpu")))
+    assert metrics(tmp_path / "cuda")[-1]["val_loss"] == metrics(tmp_path / "cpu")[-1]["val_loss"]
+    assert all(rank.step_syncs[1].total() <= CASES["sharded-dp2-bf16"].step_syncs for rank in observed)
+    assert_resumes_exactly(ranks, tmp_path / "cuda", *job)
 
 
 def test_dropout_resumes_from_the_devices_generators(ranks, tmp_path):

@@ -51,7 +51,7 @@ def check_compatible(
         before, now = _describe(manifest["data"]), _describe(fingerprint)
         source = "the text at data.path" if config.data.path else "the text that comes with this Python"
         problems.append(f"{source} was {before} and is now {now}")
-        causes = [key for key in ("data.tokenizer", "data.text_key") if old[key] != new[key]]
+        causes = [key for key in ("data.tokenizer", "data.text_key", "data.val_path") if old[key] != new[key]]
         problems += [f"{key} was {old[key]} and is now {new[key]}" for key in causes]
     if problems:
         raise ConfigError(
@@ -81,4 +81,5 @@ def _describe(data: dict[str, Any]) -> str:
     size = f"{data['bytes']:,} bytes" if is_raw(data) else f"{data['tokens']:,} tokens"
     blend = f" blended as {data['shares']}" if len(data.get("shares", ())) > 1 else ""
     vocabulary = "" if is_raw(data) else f", of a vocabulary of {data['vocab_size']:,}"
-    return f"{size}{blend}, sha256 {data['sha256'][:12]}{vocabulary}"
+    trained = f" ({sum(data['train_tokens']):,} to train on)" if "train_tokens" in data else ""
+    return f"{size}{trained}{blend}, sha256 {data['sha256'][:12]}{vocabulary}"

@@ -9,8 +9,8 @@ from nemo_optim.parallel.agreement import all_gather, broadcast
 from nemo_optim.training.checkpoints.compatibility import check_compatible
 from nemo_optim.training.checkpoints.store import CheckpointStore, find_damage, read_manifest, starting_points
 from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data import Corpus
-from nemo_optim.training.data.raw_corpus import RawCorpus, is_raw, open_raw
+from nemo_optim.training.data import Corpus, corpus_for_resume
+from nemo_optim.training.data.raw_corpus import RawCorpus
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.console import warn
 
@@ -52,8 +52,7 @@ def find_checkpoint(store: CheckpointStore, config: Config, corpus: Corpus) -> R
         manifest = read_manifest(folder)
         if source:
             _check_source(source, folder, manifest, config.trainer.max_steps, bool(own))
-        if is_raw(manifest["data"]) and not isinstance(corpus, RawCorpus):
-            corpus = open_raw(config) or corpus
+        corpus = corpus_for_resume(config, corpus, manifest["data"])
         changes = check_compatible(folder, manifest, config, _agreed_fingerprint(corpus))
         for path, damage in damaged.items():
             if rank == 0:
@@ -95,10 +94,12 @@ def _check_source(source: str, folder: Path, manifest: dict[str, Any], max_steps
 
 def _agreed_fingerprint(corpus: Corpus) -> dict[str, Any]:
     """Check that all ranks have the same data. Raw bytes are compared by size, to avoid reading them all."""
-    found = all_gather(len(corpus.text) if isinstance(corpus, RawCorpus) else corpus.fingerprint)
+    found = all_gather(
+        len(corpus.text) if isinstance(corpus, RawCorpus) else (corpus.fingerprint, corpus.val_checksum)
+    )
     if others := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
         raise ConfigError(
-            f"ranks 0 and {others[0]} have different tokens. Every node needs the same files at data.path, "
-            "the same data.tokenizer, and a data.cache_dir that it can write to."
+            f"ranks 0 and {others[0]} have different tokens. Every node needs the same files at data.path "
+            "and data.val_path, the same data.tokenizer, and a data.cache_dir that it can write to."
         )
     return broadcast(corpus.fingerprint if dist.get_rank() == 0 else None)

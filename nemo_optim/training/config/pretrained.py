@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from nemo_optim.training.config.lfs import refuse_lfs_stubs
 from nemo_optim.training.config.schema import ACTIVATIONS, ModelConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.log_filters import quiet_transformers
@@ -109,6 +110,10 @@ def loading_pretrained(name: str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:  # the hub, JSON, safetensors and Transformers each have their own classes
+        files = sorted(Path(name).expanduser().glob("*"))
+        refuse_lfs_stubs(
+            "model.init_from", [f for f in files if f.suffix in (".safetensors", ".bin", ".json")]
+        )
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         what = "" if Path(name).expanduser().is_dir() else " is not a folder, and"
         raise ConfigError(f"model.init_from={name}{what} cannot be loaded: {cause}.") from None

@@ -27,6 +27,9 @@ from nemo_optim.training.launch.world import World
 def resolve_config(config: Config, explicit: Collection[str]) -> None:
     """Resolve and validate what both training and `nemo-optim prepare` need."""
     resolve_pretrained(config, explicit, read_yaml(CONF / "model/tiny.yaml")[0])
+    scoring = config.data.val_path is not None and config.trainer.max_steps == 0
+    if scoring and "trainer.limit_val_batches" not in explicit:
+        config.trainer.limit_val_batches = 1.0
     validate(config)
 
 

@@ -86,17 +86,33 @@ class Cache:
 
         return self.get_or_compute(cache_key(before, options), stamped)
 
-    def entry(self, key: str, fill: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
-        """Return the folder under a key, and its metadata. On a miss, `fill` writes its files."""
+    def entry(
+        self,
+        key: str,
+        fill: Callable[[Path], Metadata],
+        verify: Callable[[Path, Metadata], bool] = lambda *_: True,
+    ) -> tuple[Path, Metadata]:
+        """Return the folder under a key, and its metadata. On a miss, `fill` writes its files.
+
+        An entry is also a miss if a file has the wrong size, or if `verify` rejects it.
+        """
         folder = self.root / "tokens" / key
-        if (metadata := _read_if_complete(folder)) is not None:
+
+        def read_intact() -> Metadata | None:
+            metadata = _read_if_complete(folder)
+            return metadata if metadata is not None and verify(folder, metadata) else None
+
+        if (metadata := read_intact()) is not None:
             return folder, metadata
-        with file_errors(_UNWRITABLE, self.root):
-            with _locked(folder) as locked:
-                if _read_if_complete(folder) is None:
-                    _clear_drafts(folder, locked)
-                    _build(folder, fill)
-            if (metadata := _read_if_complete(folder)) is None:
+        with file_errors(_UNWRITABLE, self.root), _locked(folder) as locked:
+            if (metadata := read_intact()) is None:
+                if folder.exists():
+                    self.warnings.append(
+                        f"the cached tokens in {folder} were damaged, and have been rebuilt."
+                    )
+                _clear_drafts(folder, locked)
+                metadata = _build(folder, fill, read_intact) or read_intact()
+            if metadata is None:
                 raise OSError(errno.EIO, f"{folder.name} is damaged and could not be replaced")
         return folder, metadata
 
@@ -121,7 +137,7 @@ def _read(path: Path) -> Metadata | None:
 
 def _read_if_complete(folder: Path) -> Metadata | None:
     metadata = _read(folder / _METADATA)
-    with suppress(OSError):
+    with suppress(OSError, KeyError):
         if metadata and all(
             (folder / name).stat().st_size == size for name, size in metadata["sizes"].items()
         ):
@@ -160,14 +176,19 @@ def _clear_drafts(folder: Path, locked: bool) -> None:
                 shutil.rmtree(draft)
 
 
-def _build(folder: Path, fill: Callable[[Path], Metadata]) -> None:
+def _build(
+    folder: Path, fill: Callable[[Path], Metadata], read_intact: Callable[[], Metadata | None]
+) -> Metadata | None:
+    """Write an entry and return its metadata, or None if another node's entry has taken its place."""
     try:
         with creating_folder(folder, folder.with_name(_draft_name(folder))) as draft:
             metadata = fill(draft)
-            sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-            (draft / _METADATA).write_text(json.dumps(metadata | {"sizes": sizes}, indent=1))
-            if folder.exists() and _read_if_complete(folder) is None:
+            metadata = metadata | {"sizes": {path.name: path.stat().st_size for path in draft.iterdir()}}
+            (draft / _METADATA).write_text(json.dumps(metadata, indent=1))
+            if folder.exists() and read_intact() is None:
                 shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # these mean that another node was first
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
+        return None
+    return metadata

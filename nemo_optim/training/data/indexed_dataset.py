@@ -110,15 +110,15 @@ def _chunks(path: Path, dtype: np.dtype, offset: int, count: int) -> Iterator[ND
         yield np.fromfile(path, dtype, min(_CHUNK, count - start), offset=offset + start * dtype.itemsize)
 
 
+def last_token(shard: Shard) -> int:
+    dtype, _ = _check_header(shard.pair.idx)
+    return int(np.fromfile(shard.pair.bin, dtype, 1, offset=(shard.tokens - 1) * dtype.itemsize)[0])
+
+
 class Stream(NamedTuple):
-    """The tokens of one source."""
+    """The `span` of a source's tokens that is used for training, or for validation."""
 
     name: str
     share: float
     shards: list[Shard]
-    train: range
-    val: range
-
-    @property
-    def sizes(self) -> str:
-        return f"{len(self.train):,} tokens to train on, {len(self.val):,} to validate"
+    span: range

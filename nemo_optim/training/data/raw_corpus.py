@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data.reading import BUILT_IN, SNIFF_LENGTH, built_in_text
-from nemo_optim.training.data.splits import Samples, count_windows, split_train_val, val_start
+from nemo_optim.training.data.splits import (
+    Samples,
+    count_val_windows,
+    count_windows,
+    read_val_sample,
+    split_train_val,
+)
 from nemo_optim.training.data.tokenizer import BYTES
 
 
@@ -24,6 +30,7 @@ class RawCorpus:
     val: range
     seq_length: int
     vocab_size: int = 256
+    end: int = 0
 
     @cached_property  # not a field, or pickling the corpus for spawned ranks would copy the file
     def text(self) -> NDArray[np.uint8]:
@@ -32,6 +39,10 @@ class RawCorpus:
     @property
     def validates(self) -> bool:
         return len(self.val) > 0
+
+    @property
+    def val_windows(self) -> int:
+        return count_val_windows(len(self.val), self.seq_length)
 
     @property
     def summary(self) -> str:
@@ -49,13 +60,13 @@ class RawCorpus:
             epoch, index = divmod(position, windows)
             offset, order = _shuffle(seed, epoch, windows, offsets)
             starts.append(offset + int(order[index]) * self.seq_length)
-        return self._cut(starts)
-
-    def val_samples(self, count: int, positions: Sequence[int]) -> Samples:
-        return self._cut([self.val[val_start(len(self.val), self.seq_length, count, p)] for p in positions])
-
-    def _cut(self, starts: list[int]) -> Samples:
         return self.text[np.add.outer(starts, np.arange(self.seq_length + 1))].astype(np.int64)
+
+    def val_samples(self, count: int | None, positions: Sequence[int]) -> Samples:
+        return np.stack([read_val_sample(self._read, self.val, self.seq_length, count, p) for p in positions])
+
+    def _read(self, start: int, stop: int) -> Samples:
+        return self.text[start:stop].astype(np.int64)
 
 
 @lru_cache(maxsize=2)
@@ -71,6 +82,8 @@ def is_raw(fingerprint: dict[str, Any]) -> bool:
 def open_raw(config: Config) -> RawCorpus | None:
     """Open the data as raw bytes, if the tokenizer is `bytes` and the data one file or the built-in text."""
     if config.data.tokenizer != BYTES or isinstance(config.data.path, list | dict):
+        return None
+    if config.data.val_path is not None:  # Its documents would be tokenized, unlike these bytes.
         return None
     path = None if config.data.path is None else str(config.data.path)
     with suppress(OSError):

@@ -1,25 +1,21 @@
-"""Reads text and JSON Lines files as documents of clean UTF-8, one block at a time."""
+"""Reads text, JSON Lines and Parquet files as documents of clean UTF-8, one block at a time."""
 
 import codecs
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from nemo_optim.training.data.splits import UNREADABLE, MalformedTextError
-from nemo_optim.training.errors import ConfigError, file_errors
+from nemo_optim.training.data import formats, parquet
+from nemo_optim.training.data.splits import MalformedTextError
+from nemo_optim.training.errors import ConfigError
 
 Block = tuple[bytes, bool]
 """Part of a document, cut between characters, and whether it is the last part."""
 
 BUILT_IN = "Python's built-in help topics"
-MAX_RECORD = 2**26
-"""The most characters in a line of JSON Lines, which has to be parsed whole."""
 SNIFF_LENGTH = 2**16
 """A file is taken for binary if it has a zero among this many leading characters."""
 _BLOCK = 2**20
@@ -41,15 +37,14 @@ def built_in_text() -> bytes:
     return "\n".join(dict.fromkeys(topics[name] for name in sorted(topics))).encode()
 
 
-def holds_records(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
-
-
 def read_blocks(
     path: Path, text_key: str | None, advance: Callable[[int], object], on_warning: Callable[[str], object]
 ) -> Iterator[Block]:
     """Yield a file's documents in blocks. `advance` is called with the number of bytes read from disk."""
-    key = text_key if holds_records(path) else None
+    if formats.is_parquet(path):
+        yield from ((document, True) for document in parquet.read_documents(path, text_key, advance))
+        return
+    key = text_key if formats.is_json_lines(path) else None
     texts = _read_text(path, advance, plain=key is None)
     _, first = next(texts, (1, ""))
     if not first:
@@ -75,28 +70,19 @@ def read_blocks(
 
 def _binary(path: Path, line: int) -> ConfigError:
     return ConfigError(
-        f"{path}, line {line}: it holds zero bytes, as binary files do, those compressed by anything but one "
-        "gzip, and UTF-16 without a byte-order mark. Save it as UTF-8 text, or leave it out of data.path."
+        f"{path}, line {line}: it holds zero bytes, as binary files do, and UTF-16 without a byte-order "
+        "mark. Save it as UTF-8 text, or leave it out of data.path."
     )
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, Any]]:
-    """Open a file that may be gzipped. Yields the file itself, and a stream of its uncompressed bytes."""
-    with file_errors(UNREADABLE, path), path.open("rb") as file:
-        try:
-            yield file, gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ConfigError(f"{path} is a damaged gzip file: {error}. Fetch it again.") from None
 
 
 def _read_text(path: Path, advance: Callable[[int], object], *, plain: bool) -> Iterator[tuple[int, str]]:
     """Yield blocks of text with their first line's number. Unless `plain`, blocks hold whole lines."""
-    with _open(path) as (file, stream):
+    with formats.open_uncompressed(path) as (file, stream):
         head, line, done = stream.read(SNIFF_LENGTH), 1, stream.seek(0)
+        formats.refuse_unsupported(path, head)
         encoding = next((name for name, marks in _ENCODINGS.items() if head.startswith(marks)), None)
         reader = io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="nemo_optim")
-        while text := reader.read(_BLOCK) + reader.readline(0 if plain else MAX_RECORD + 1):
+        while text := reader.read(_BLOCK) + reader.readline(0 if plain else formats.MAX_RECORD + 1):
             try:
                 text.encode()  # fails at the first escaped byte
             except UnicodeEncodeError as error:
@@ -117,10 +103,10 @@ def _read_text(path: Path, advance: Callable[[int], object], *, plain: bool) -> 
 def _records(path: Path, texts: Iterator[tuple[int, str]], key: str) -> Iterator[Block]:
     records, any_text, quoted = 0, False, json.dumps(key, ensure_ascii=False)
     for number, line in chain.from_iterable(enumerate(text.split("\n"), first) for first, text in texts):
-        if len(line) > MAX_RECORD:
+        if len(line) > formats.MAX_RECORD:
             raise ConfigError(
-                f"{path}, line {number}: the record is longer than the limit of {MAX_RECORD:,} characters. "
-                "Put one record on each line, or save a longer document as a text file."
+                f"{path}, line {number}: the record is longer than the limit of {formats.MAX_RECORD:,} "
+                "characters. Put one record on each line, or save a longer document as a text file."
             )
         line = line.lstrip("\ufeff").strip()  # files joined by `cat` keep their byte-order marks
         if not line:

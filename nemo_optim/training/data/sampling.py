@@ -18,7 +18,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
 from nemo_optim.training.data.indexed_dataset import Stream
-from nemo_optim.training.data.splits import Samples, count_windows, val_start
+from nemo_optim.training.data.sources import IndexedFiles
+from nemo_optim.training.data.splits import Samples, count_val_windows, count_windows, read_val_sample
+from nemo_optim.training.errors import TrainingError, file_errors
 
 _LONGEST_SEQUENCE = 2**30
 """megatron-core holds a sequence's length in 32 bits."""
@@ -38,12 +40,16 @@ class Sampler:
             blend = BlendedDataset(self._sources, shares, _BLEND_PERIOD, _settings(0, seq_length, vocab_size))
             self._source_index, self._sample_index = blend.dataset_index, blend.dataset_sample_index
         self._per_period = np.bincount(self._source_index, minlength=len(streams))
+        self._val_starts = [0, *accumulate(count_val_windows(len(s.span), seq_length) for s in streams[:-1])]
 
     def train_samples(self, seed: int, positions: Sequence[int]) -> Samples:
         found = map(self._locate, positions)
         return np.stack([self._sources[number].train_sample(seed, place) for number, place in found])
 
-    def val_samples(self, count: int, positions: Sequence[int]) -> Samples:
+    def val_samples(self, count: int | None, positions: Sequence[int]) -> Samples:
+        if count is None:  # all of one source, then all of the next
+            numbers = [(bisect_right(self._val_starts, p) - 1, p) for p in positions]
+            return np.stack([self._sources[n].val_sample(None, p - self._val_starts[n]) for n, p in numbers])
         periods, rest = divmod(count, len(self._source_index))
         counts = periods * self._per_period + np.bincount(
             self._source_index[:rest], minlength=len(self._sources)
@@ -67,9 +73,9 @@ class _Source:
         self.unique_identifiers = {"number": number}
         self._stream, self._number = stream, number
         self._seq_length, self._vocab_size = seq_length, vocab_size
-        self._datasets = [IndexedDataset(str(shard.pair.prefix)) for shard in stream.shards]
+        self._datasets = [_open(shard.pair) for shard in stream.shards]
         self._starts = [0, *accumulate(shard.tokens for shard in stream.shards)]
-        self._windows, self._offsets = count_windows(len(stream.train), seq_length)
+        self._windows, self._offsets = count_windows(len(stream.span), seq_length)
         self._epoch: tuple[tuple[int, int], Any] | None = None
 
     def __len__(self) -> int:
@@ -77,16 +83,15 @@ class _Source:
 
     def train_sample(self, seed: int, position: int) -> Samples:
         epoch, index = divmod(position, self._windows)
-        if self._epoch is None or self._epoch[0] != (seed, epoch):
-            self._epoch = None  # frees its indices before the next are built
-            self._epoch = (seed, epoch), self._shuffle(seed, epoch)
-        sample = self._epoch[1][index]
+        cached = self._epoch  # read once, as another thread may replace it
+        if cached is None or cached[0] != (seed, epoch):
+            cached = self._epoch = None  # frees its indices before the next are built
+            cached = self._epoch = (seed, epoch), self._shuffle(seed, epoch)
+        sample = cached[1][index]
         return np.append(sample["tokens"].numpy(), sample["labels"].numpy()[-1])
 
-    def val_sample(self, count: int, position: int) -> Samples:
-        val = self._stream.val
-        start = val[val_start(len(val), self._seq_length, count, position)]
-        return self._read(start, start + self._seq_length + 1)
+    def val_sample(self, count: int | None, position: int) -> Samples:
+        return read_val_sample(self._read, self._stream.span, self._seq_length, count, position)
 
     def _read(self, start: int, stop: int) -> Samples:
         parts = [np.zeros(0, np.int64)]
@@ -106,6 +111,16 @@ class _Source:
         sequences = np.arange(len(span.sequence_lengths), dtype=np.int32)
         settings = _settings(order, self._seq_length, self._vocab_size)
         return GPTDataset(span, None, sequences, None, Split.train, settings)
+
+
+def _open(pair: IndexedFiles) -> Any:
+    message = (
+        "cannot read the tokens in {file}: {reason}. They were there when the job started. Start it again."
+    )
+    with file_errors(message, pair.bin, TrainingError):
+        for path in (pair.idx, pair.bin):
+            path.stat()  # megatron-core would only assert that they exist
+        return IndexedDataset(str(pair.prefix))
 
 
 class _Span:

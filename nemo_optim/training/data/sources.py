@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nemo_optim.training.data.reading import BUILT_IN, holds_records
+from nemo_optim.training.config.lfs import refuse_lfs_stubs
+from nemo_optim.training.data.dataset_folder import TEST, TRAIN, VALIDATION, select_files, split_of
+from nemo_optim.training.data.formats import COMPRESSED_SUFFIXES, is_json_lines, uncompressed_name
+from nemo_optim.training.data.reading import BUILT_IN
 from nemo_optim.training.data.splits import UNREADABLE
 from nemo_optim.training.errors import ConfigError, file_errors
 
@@ -31,25 +34,47 @@ class IndexedFiles(NamedTuple):
         return Path(f"{self.prefix}.idx")
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """Files whose tokens follow one another in one stream. The built-in text has none."""
 
     name: str
     share: float = 1.0
+    key: str = "data.path"
     files: list[Path | IndexedFiles] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    validation: "Source | None" = None
+    """The validation split of the data sets that this source is the training split of."""
 
 
-def find_sources(setting: Any, outputs: dict[str, Path]) -> list[Source]:
-    """Resolve `data.path`. `outputs` maps settings to the folders that a run writes, which cannot be data."""
+def find_sources(
+    setting: Any, outputs: dict[str, Path], split: str | None, *, own_validation: bool = False
+) -> list[Source]:
+    """Resolve `data.path` or `data.val_path`.
+
+    `outputs` maps settings to the folders that a run writes, which cannot be data. `split` is the part to
+    take from a data set's folder, and None takes every file as it is. With `own_validation`, such a folder's
+    validation split is found too.
+    """
     if setting is None:
         return [Source(BUILT_IN)]
     with file_errors(UNREADABLE):
         if not isinstance(setting, list) or all(_as_weight(entry) is None for entry in setting):
-            return [_source(setting, 1.0, outputs)]
-        shares = _shares(setting)
-        return [_source(entry, share, outputs) for share, entry in zip(shares, setting[1::2], strict=True)]
+            blend = [(setting, 1.0)]
+        else:
+            blend = list(zip(setting[1::2], _shares(setting), strict=True))
+        return [_source(entry, share, outputs, split, own_validation) for entry, share in blend]
+
+
+def shared_file(some: list[Source], others: list[Source]) -> Path | None:
+    """Find a file that is in both lists of sources."""
+    known = {os.path.realpath(_path_of(file)) for source in some for file in source.files}
+    paths = (_path_of(file) for source in others for file in source.files)
+    return next((path for path in paths if os.path.realpath(path) in known), None)
+
+
+def _path_of(file: Path | IndexedFiles) -> Path:
+    return file.idx if isinstance(file, IndexedFiles) else file
 
 
 def _as_weight(entry: Any) -> float | None:
@@ -76,30 +101,69 @@ def _shares(blend: list[Any]) -> list[float]:
     return [round(weight / sum(weights), 9) for weight in weights]  # 7 to 3 is then exactly 0.7 to 0.3
 
 
-def _source(setting: Any, share: float, outputs: dict[str, Path]) -> Source:
+def _source(
+    setting: Any, share: float, outputs: dict[str, Path], split: str | None, own_validation: bool
+) -> Source:
     entries = setting if isinstance(setting, list) else [setting]
     if not entries or any(entry in (None, "") or isinstance(entry, list | dict) for entry in entries):
         raise ConfigError(f"data.path={setting} must be a path or a list of paths. {_BLEND}")
     names = [str(entry) for entry in entries]
-    source = Source(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more", share)
-    seen: dict[str, Path] = {}
+    key = "data.val_path" if split == VALIDATION else "data.path"
+    source = Source(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more", share, key)
+    val_files: list[Path | IndexedFiles] = []
     for name in names:
-        hidden: list[Path] = []
-        paths = [file for path in _expand(name) for file in _walk(path, hidden, outputs, ())]
-        files = list(dict.fromkeys(map(_identify, paths)))  # both halves of a pair give that pair
-        if not files:
+        paths, val_paths, left_out, hidden = _list_files(name, outputs, split)
+        if not paths:
             raise ConfigError(f"data.path={name} holds no files, or only hidden ones.")
-        for file in files:
-            path = file.idx if isinstance(file, IndexedFiles) else file
-            if (real := os.path.realpath(path)) in seen:
-                raise ConfigError(
-                    f"data.path names one file twice, as {seen[real]} and as {path}, so it could be both "
-                    f"trained and validated on. To see it more often, blend it. {_BLEND}"
-                )
-            seen[real] = path
+        if not own_validation:
+            val_paths, left_out = [], left_out + val_paths
+        if val_paths or left_out:
+            source.warnings.append(_describe_selection(name, paths, val_paths, left_out))
+        elif hidden:
+            source.warnings.append(f"data.path={name} skips hidden files: {_first_of(hidden)}.")
+        files = _identify_all(paths, allow_stubs=split is None)
         source.files += files
-        source.warnings += _warnings(name, files, hidden)
+        val_files += _identify_all(val_paths, allow_stubs=False)
+        source.warnings += _warnings(name, files)
+    _refuse_repeats(source.files + val_files)
+    if val_files:
+        source.validation = Source(_first_of([_path_of(file) for file in val_files]), share, key, val_files)
     return source
+
+
+def _list_files(
+    name: str, outputs: dict[str, Path], split: str | None
+) -> tuple[list[Path], list[Path], list[Path], list[Path]]:
+    """List the files to use, those of a validation split beside them, those left out, and hidden ones."""
+    used, validation, left_out, hidden = [], [], [], list[Path]()
+    for path in _expand(name):
+        files = list(_walk(path, hidden, outputs, ()))
+        if split is not None and path.is_dir():
+            files, val_files, other_files = select_files(path, files, split)
+            validation += val_files
+            left_out += other_files
+        used += files
+    return used, validation, left_out, hidden
+
+
+def _identify_all(paths: list[Path], *, allow_stubs: bool) -> list[Path | IndexedFiles]:
+    files = list(dict.fromkeys(map(_identify, paths)))  # both halves of a pair give that pair
+    if not allow_stubs:
+        refuse_lfs_stubs(
+            "data.path", [*map(_path_of, files), *(f.bin for f in files if not isinstance(f, Path))]
+        )
+    return files
+
+
+def _refuse_repeats(files: list[Path | IndexedFiles]) -> None:
+    seen: dict[str, Path] = {}
+    for path in map(_path_of, files):
+        if (real := os.path.realpath(path)) in seen:
+            raise ConfigError(
+                f"data.path names one file twice, as {seen[real]} and as {path}, so it could be both "
+                f"trained and validated on. To see it more often, blend it. {_BLEND}"
+            )
+        seen[real] = path
 
 
 def _expand(name: str) -> list[Path]:
@@ -110,7 +174,8 @@ def _expand(name: str) -> list[Path]:
         return [pair.idx]
     if path.exists():
         return [path]
-    if matches := sorted(glob.glob(str(path), recursive=True)):
+    base = next((folder for folder in path.parents if folder.is_dir()), Path())  # which may be named set[1]
+    if matches := sorted(glob.glob(str(glob.escape(str(base)) / path.relative_to(base)), recursive=True)):
         return [Path(match) for match in matches]
     raise ConfigError(
         f"data.path={name} does not exist. Give a file, a folder, a pattern or the prefix of a .bin and .idx "
@@ -164,22 +229,49 @@ def _is_binary(path: Path) -> bool:
         return b"\0" in file.read(2**16)
 
 
-def _warnings(name: str, files: list[Path | IndexedFiles], hidden: list[Path]) -> Iterator[str]:
-    if hidden:
-        more = f" and {len(hidden) - 1:,} more" if len(hidden) > 1 else ""
-        yield f"data.path={name} skips hidden files: {hidden[0]}{more}."
-    known = set(files)
-    if both := [file for file in files if isinstance(file, Path) and Path(f"{file}.gz") in known]:
+def _first_of(paths: list[Path]) -> str:
+    return f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else str(paths[0])
+
+
+def _describe_selection(name: str, used: list[Path], validation: list[Path], left_out: list[Path]) -> str:
+    folders = len({path.parent for path in used})
+    parts = [f"using {_first_of(used)}" + (f" in {folders:,} folders" if folders > 1 else "")]
+    if validation:
+        parts.append(f"validating on {_first_of(validation)}")
+    if left_out:
+        more = f" and {len(left_out) - 3:,} more" if len(left_out) > 3 else ""
+        parts.append(f"leaving out {', '.join(map(str, left_out[:3]))}{more}")
+    return f"data.path={name} is a data set: {'; '.join(parts)}. To choose other files, give a pattern."
+
+
+def _warnings(name: str, files: list[Path | IndexedFiles]) -> Iterator[str]:
+    paths = list(map(_path_of, files))
+    known = set(paths)
+    copies = ((path.with_suffix(""), path) for path in paths if path.suffix in COMPRESSED_SUFFIXES)
+    if both := [pair for pair in copies if pair[0] in known]:
         yield (
-            f"data.path={name} holds both {both[0]} and {both[0]}.gz, and uses both. If they are the same "
+            f"data.path={name} holds both {both[0][0]} and {both[0][1]}, and uses both. If they are the same "
             "text, validation may see what was trained on."
         )
-    kinds: dict[str, Path] = {}
-    for file in files:
-        if isinstance(file, IndexedFiles):
-            kinds.setdefault("tokens", file.bin)
-        else:
-            kinds.setdefault("JSON Lines" if holds_records(file) else "text", file)
+    common = os.path.commonpath([path.parent for path in paths])
+    splits = {split_of(path.relative_to(common)): path for path in reversed(paths)}
+    if len(splits) > 1 and (held_out := splits.pop(TEST, None) or splits.pop(VALIDATION, None)):
+        yield (
+            f"data.path={name} uses {held_out}, which is named like a test or validation split, together "
+            f"with {splits.get(TRAIN) or next(iter(splits.values()))}. To choose, give a pattern."
+        )
+    kinds = {_kind_of(file): _path_of(file) for file in reversed(files)}
     if len(kinds) > 1:
-        mix = " and ".join(f"{kind} such as {path}" for kind, path in kinds.items())
+        mix = " and ".join(f"{kind} such as {path}" for kind, path in sorted(kinds.items()))
         yield f"data.path={name} holds {mix}, and all are used. To choose, give a pattern such as '*.jsonl'."
+    if tables := [path for path in paths if uncompressed_name(path).endswith((".csv", ".tsv"))]:
+        yield (
+            f"{tables[0]} is read as plain text, with all its columns and separators: the trainer does not "
+            "parse CSV. To use one column, convert it to Parquet or JSON Lines."
+        )
+
+
+def _kind_of(file: Path | IndexedFiles) -> str:
+    if isinstance(file, IndexedFiles):
+        return "tokens"
+    return "Parquet" if file.suffix.lower() == ".parquet" else "JSON Lines" if is_json_lines(file) else "text"

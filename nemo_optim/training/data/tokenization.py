@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_optim.training.data.cache import Cache, Metadata, cache_key
 from nemo_optim.training.data.encoding import Tokens, UnsplittableTextError, encode_bytes, encode_text
-from nemo_optim.training.data.indexed_dataset import Shard
+from nemo_optim.training.data.indexed_dataset import Shard, check_indexed_files
 from nemo_optim.training.data.reading import Block, built_in_text, read_blocks
 from nemo_optim.training.data.sources import IndexedFiles
 from nemo_optim.training.data.splits import MalformedTextError
@@ -83,7 +83,16 @@ def tokenize(
             raise ConfigError("the files in data.path changed while they were being read. Start again.")
         return metadata | {"first_file": str(files[0].absolute()) if files else None, "tokenizer": tokenizer}
 
-    folder, metadata = cache.entry(cache_key(text, vocabulary.digest), fill)
+    def verify(folder: Path, metadata: Metadata) -> bool:
+        if metadata.get("tokens") == 0:  # The caller refuses these, with a better message.
+            return True
+        try:
+            shard, _ = check_indexed_files(IndexedFiles(folder / "tokens"), cache)
+        except ConfigError:
+            return False
+        return (shard.tokens, shard.sha256) == (metadata.get("tokens"), metadata.get("sha256"))
+
+    folder, metadata = cache.entry(cache_key(text, vocabulary.digest), fill, verify)
     return Shard(IndexedFiles(folder / "tokens"), metadata["tokens"], metadata["sha256"]), metadata["unknown"]
 
 
@@ -91,7 +100,7 @@ def _encode(reading: _TextReader, tokenizer: str, vocabulary: Vocabulary) -> Ite
     blocks, end = reading.blocks("tokenizing"), [] if vocabulary.end is None else [vocabulary.end]
     if tokenizer == BYTES:
         return encode_bytes(blocks, end)
-    return encode_text(blocks, load_backend(tokenizer), end)
+    return encode_text(blocks, load_backend(tokenizer, vocabulary.legacy), end)
 
 
 def _write(pair: IndexedFiles, batches: Iterator[Tokens], vocabulary: Vocabulary) -> Metadata:

@@ -1,8 +1,10 @@
 """Finds, loads and saves the tokenizer that `data.tokenizer` names."""
 
 import hashlib
+import json
 import os
-from dataclasses import asdict, dataclass
+import textwrap
+from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
 from functools import lru_cache
 from importlib.metadata import version
@@ -11,12 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from nemo_optim.training.config.lfs import refuse_lfs_stubs
 from nemo_optim.training.data.cache import Cache, cache_key
 from nemo_optim.training.errors import ConfigError, file_errors
 from nemo_optim.training.launch.log_filters import turn_telemetry_off
 
 BYTES = "bytes"
 _FILES = ["*token*.json", "config.json", "vocab.*", "merges.txt", "*.model", "tekken.json", "*.jinja"]
+_GPT2_FILES = ("vocab.json", "merges.txt")
+_UNREADABLE = "data.tokenizer={path}: cannot read {file}: {reason}."
 _CHOICES = "Give bytes, a Hugging Face name such as openai-community/gpt2, or a folder with a tokenizer."
 
 
@@ -29,33 +34,46 @@ class Vocabulary:
     end: int | None
     """The token that follows each document."""
     unknown: int | None = None
+    legacy: bool = False
+    """Whether the tokens are those of a run that began before `load_backend` applied all settings."""
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def dtype(self) -> type[np.integer]:
         return np.uint8 if self.size <= 2**8 else np.uint16 if self.size <= 2**16 else np.int32
 
 
-def describe_tokenizer(name: str, cache: Cache) -> Vocabulary:
+def describe_tokenizer(name: str, cache: Cache, legacy: bool = False) -> Vocabulary:
     """Describe a tokenizer. The result is cached by its files' checksums, since loading it imports torch."""
     if name == BYTES:
         return Vocabulary(BYTES, 256, end=0)
-    folder = _find(name)
-    return Vocabulary(
-        **cache.get_or_compute(_identity(name, folder), lambda: (asdict(_describe(name)), True))
-    )
+    identity = _identity(name, _find(name))
+    key = cache_key(identity, "legacy" if legacy else "all settings")
+    return Vocabulary(**cache.get_or_compute(key, lambda: (asdict(_describe(name, legacy)), True)))
 
 
-def load_backend(name: str) -> Any:
+def load_backend(name: str, legacy: bool = False) -> Any:
     """Load the `tokenizers.Tokenizer` behind a Transformers tokenizer, with truncation and padding off."""
     from tokenizers import Tokenizer
 
-    backend = getattr(_load(name), "backend_tokenizer", None)
-    if backend is None:
-        raise ConfigError(f"data.tokenizer={name} is not a fast (`tokenizers`) tokenizer. {_CHOICES}")
-    backend = Tokenizer.from_str(backend.to_str())
+    tokenizer = _load(name)
+    try:
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    except Exception:  # It has no backend, or one with a Python step, for which there is no exception class.
+        raise ConfigError(
+            f"data.tokenizer={name} is not a fast (`tokenizers`) tokenizer. {_CHOICES}"
+        ) from None
     backend.no_truncation()
     backend.no_padding()
+    if not legacy:
+        backend.encode_special_tokens = tokenizer.split_special_tokens  # the one setting that to_str omits
+        if _has_dropout(backend):
+            backend.model.dropout = None
     return backend
+
+
+def _has_dropout(backend: Any) -> bool:
+    return bool(getattr(backend.model, "dropout", None))
 
 
 def save_tokenizer(name: str, folder: Path) -> None:
@@ -76,24 +94,36 @@ def _byte_tokenizer() -> Any:
     )
 
 
-def _describe(name: str) -> Vocabulary:
-    tokenizer, backend = _load(name), load_backend(name)
+def _describe(name: str, legacy: bool) -> Vocabulary:
+    tokenizer, backend = _load(name), load_backend(name, legacy)
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    dropped = _has_dropout(tokenizer.backend_tokenizer) and not legacy
     return Vocabulary(
-        digest=cache_key(backend.to_str(), end),
+        digest=cache_key(backend.to_str(), end, *["split special tokens"] * backend.encode_special_tokens),
         size=max(backend.get_vocab().values()) + 1,
         end=end,
         unknown=None if tokenizer.unk_token_id == end else tokenizer.unk_token_id,
+        legacy=legacy,
+        warnings=["the tokenizer's BPE dropout is turned off, since text is tokenized only once."] * dropped,
     )
 
 
-def _find(name: str) -> Path:
+def _find(name: str) -> dict[str, Path]:
+    """Find a tokenizer's files, under the names that they have in a Transformers folder."""
     path = Path(os.path.expanduser(name))
-    if name and path.is_dir():
-        return path
-    if path.exists() or name.startswith((".", "/", "~")):
-        raise ConfigError(f"data.tokenizer={name} is not a folder. {_CHOICES}")
-    return _download(name)
+    if "," in name and not path.exists():
+        pair = [Path(os.path.expanduser(part)) for part in name.split(",")]
+        if len(pair) != 2 or not all(file.is_file() for file in pair):
+            missing = next((f": {file} is not a file" for file in pair if not file.is_file()), "")
+            raise ConfigError(f"data.tokenizer={name} must be a vocabulary file and a merges file{missing}.")
+        return dict(zip(_GPT2_FILES, pair, strict=True))
+    if not (name and path.is_dir()):
+        if path.exists() or name.startswith((".", "/", "~")):
+            raise ConfigError(f"data.tokenizer={name} is not a folder. {_CHOICES}")
+        path = _download(name)
+    with file_errors(_UNREADABLE, name):
+        files = [file for file in sorted(path.iterdir()) if any(fnmatch(file.name, p) for p in _FILES)]
+        return {file.name: file for file in files if file.is_file()}
 
 
 @lru_cache
@@ -112,26 +142,25 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def _identity(name: str, folder: Path) -> str:
-    with file_errors("data.tokenizer={path}: cannot read {file}: {reason}.", name):
-        files = [path for path in sorted(folder.iterdir()) if any(fnmatch(path.name, p) for p in _FILES)]
-        sums = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()}
+def _identity(name: str, files: dict[str, Path]) -> str:
+    with file_errors(_UNREADABLE, name):
+        sums = {role: hashlib.sha256(path.read_bytes()).hexdigest() for role, path in files.items()}
     if not sums.keys() - {"config.json", "tokenizer_config.json"}:
         raise ConfigError(f"data.tokenizer={name} holds no tokenizer.json and no vocabulary. {_CHOICES}")
+    # tokenizer.json replaces the older vocabulary files, which may then be stubs.
+    unused = ("vocab.*", "merges.txt", "*.model") if "tokenizer.json" in files else ()
+    refuse_lfs_stubs("data.tokenizer", [files[f] for f in files if not any(fnmatch(f, p) for p in unused)])
     return cache_key(sums, version("transformers"), version("tokenizers"))
 
 
 def _load(name: str) -> Any:
-    folder = _find(name)
-    return _load_once(name, folder, _identity(name, folder))
+    return _load_once(name, _identity(name, _find(name)))
 
 
 @lru_cache(maxsize=1)
-def _load_once(name: str, folder: Path, identity: str) -> Any:
-    from transformers import AutoTokenizer
-
+def _load_once(name: str, identity: str) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = _from_files(_find(name))
     except Exception as error:  # a damaged file raises anything, even a bare Exception
         cause = "it needs its own code, which is never run" if "custom code" in str(error) else _brief(error)
         raise ConfigError(f"data.tokenizer={name} cannot be loaded: {cause}. {_CHOICES}") from None
@@ -140,5 +169,25 @@ def _load_once(name: str, folder: Path, identity: str) -> Any:
     return tokenizer
 
 
+def _from_files(files: dict[str, Path]) -> Any:
+    """Load a tokenizer. A vocabulary and merges that name no tokenizer class are GPT-2's BPE."""
+    from tokenizers.models import BPE
+    from transformers import AutoTokenizer, GPT2Tokenizer
+
+    if files.keys() == set(_GPT2_FILES):  # They may have other names, and lie in two folders.
+        vocab, merges = BPE.read_file(*(str(files[role]) for role in _GPT2_FILES))
+        return GPT2Tokenizer(vocab=vocab, merges=merges)
+    configs = [
+        json.loads(files[f].read_bytes()) for f in ("config.json", "tokenizer_config.json") if f in files
+    ]
+    named = any(
+        config.get(key) for config in configs for key in ("tokenizer_class", "model_type", "auto_map")
+    )
+    is_gpt2 = not named and "tokenizer.json" not in files and files.keys() >= set(_GPT2_FILES)
+    folder = next(iter(files.values())).parent
+    loader = GPT2Tokenizer if is_gpt2 else AutoTokenizer
+    return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 400).rstrip('.')}"

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -74,14 +74,15 @@ class _CausalAttention(torch.nn.Module):
             self.scale /= layer_number
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **_: Any
     ) -> torch.Tensor:
+        """Attend causally, or as `mask` says. That is added to the scores, and must itself be causal."""
         # megatron-core's layout is [sequence, batch, head, width]; torch's is [batch, head, sequence, width].
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         dropout = self.dropout if self.training else 0.0
         with tensor_parallel.get_cuda_rng_tracker().fork():
             context = F.scaled_dot_product_attention(
-                query, key, value, dropout_p=dropout, is_causal=True, scale=self.scale
+                query, key, value, mask, dropout_p=dropout, is_causal=mask is None, scale=self.scale
             )
         return context.permute(2, 0, 1, 3).flatten(2)
 
@@ -167,15 +168,3 @@ def _initialize(model: GPTModel, shape: ModelConfig) -> None:
         residual = spec.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
         divisor = math.sqrt(2 * shape.num_layers) if residual and shape.use_scaled_init_method else 1
         param.copy_(spec.shard_of(full) * (shape.init_method_std / divisor))
-
-
-def forward_step(batches: Iterator[torch.Tensor], model: GPTModel) -> tuple[torch.Tensor, Callable[..., Any]]:
-    samples = next(batches)
-    tokens, labels = samples[:, :-1], samples[:, 1:]
-    positions = torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
-    return model(tokens, positions, attention_mask=None, labels=labels), _mean_loss
-
-
-def _mean_loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    loss = token_losses.mean()
-    return loss, loss.detach().clone()  # The schedule divides the first of these in place.

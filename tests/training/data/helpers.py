@@ -12,6 +12,7 @@ from nemo_optim.training.errors import ConfigError
 GPT2 = "distilbert/distilgpt2"
 TEXT = "".join(f"Line {number}: naïve café, 東京 and 🙂.\n" + "\n" * (number % 3 == 1) for number in range(9))
 DOCUMENTS = [TEXT, "a\u2028b\x85c\r\nd", "", '  "text" ']
+STUB = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
 
 

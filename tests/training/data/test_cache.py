@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from nemo_optim.training.data import cache as caching
-from nemo_optim.training.data import load_corpus, prepare, tokenization
+from nemo_optim.training.data import indexed_dataset, load_corpus, prepare, tokenization
 from nemo_optim.training.data.cache import Cache
 from nemo_optim.training.data.tokenizer import save_tokenizer
 from tests.training.data.helpers import TEXT, refusal, separated, settings, tokens, write
@@ -63,11 +63,31 @@ def test_a_file_that_changes_between_the_passes_leaves_no_tokens(tmp_path, monke
     assert not list(cache.glob("tokens/*/"))
 
 
-def test_damaged_tokens_are_made_again(tmp_path, cache):
+@pytest.mark.parametrize("name", ["tokens.bin", "tokens.idx", "facts.json"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:10], lambda data: data[:36] + bytes(len(data) - 36)], ids=["cut", "zeroed"]
+)
+def test_damaged_tokens_are_made_again(tmp_path, cache, monkeypatch, capsys, name, damage):
+    monkeypatch.setattr(caching, "_TIMESTAMP_SECONDS", -1)
     path = write(tmp_path / "a.txt", TEXT)
-    prepare(settings(path))
-    os.truncate(next(cache.glob("tokens/*/*.bin")), 10)
+    for _ in range(2):  # The second has verified the entry, and has cached that.
+        prepare(settings(path))
+    file = next(cache.glob(f"tokens/*/{name}"))
+    before, damaged = file.stat(), damage(file.read_bytes())
+    while file.stat().st_ctime_ns == before.st_ctime_ns:
+        os.utime(write(file, damaged), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert tokens(path) == separated(TEXT)
+    assert "were damaged, and have been rebuilt" in capsys.readouterr().err
+
+
+def test_intact_tokens_are_verified_once_and_keep_their_released_key(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(caching, "_TIMESTAMP_SECONDS", -1)
+    config = settings(write(tmp_path / "a.txt", TEXT))
+    prepare(config)
+    monkeypatch.setattr(tokenization, "_write", None)
+    prepare(config)
+    monkeypatch.setattr(indexed_dataset, "_scan", None)
+    assert "/tokens/68203c94c6cf111d60c3fb8f8af44727/" in prepare(config)
 
 
 def samples_from(config):
@@ -122,7 +142,7 @@ def test_a_hit_and_a_mistake_need_no_torch(tmp_path):
         "c = config.Config(data=config.DataConfig('a.txt', tokenizer='saved', val_fraction=0.1))\n"
         "c.model.seq_length = 8; print(data.prepare(c)); c.data.path = ['a.txt', 'b.jsonl']\n"
         "try: data.prepare(c)\n"
-        "except errors.ConfigError as error: print(error, {'torch', 'megatron'} & sys.modules.keys())"
+        "except errors.ConfigError as error: print(error, {'torch', 'megatron', 'pyarrow'} & {*sys.modules})"
     )
     assert summary.splitlines()[-1] in done.stdout, done.stderr
     assert "b.jsonl, line 1" in done.stdout

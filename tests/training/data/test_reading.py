@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nemo_optim.training.data import load_corpus, reading
+from nemo_optim.training.data import formats, load_corpus, reading
 from tests.training.data.helpers import (
     DOCUMENTS,
     LINES,
@@ -87,7 +87,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(tmp_path, cache, name,
 
 def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCK", 64)
-    monkeypatch.setattr(reading, "MAX_RECORD", len(GOOD) - 1)
+    monkeypatch.setattr(formats, "MAX_RECORD", len(GOOD) - 1)
     path = write(tmp_path / "a.jsonl", GOOD.encode() + b'{"text": "' + b"x" * 999 + b"\xff")
     assert "line 2: the record is longer than the limit" in refusal(path)
     assert tokens(write(tmp_path / "a.txt", "x" * 999)) == separated("x" * 999 + "\n")

@@ -52,10 +52,10 @@ def test_through_later_saves_and_resumes(train, monkeypatch, name, content, stop
 
     seen, forward = [], trainer.forward_step
 
-    def watch(batches, model):
+    def watch(batches, model, **options):
         batch = next(batches)
         seen.extend(bytes(sample) for sample in batch.tolist())
-        return forward(iter([batch]), model)
+        return forward(iter([batch]), model, **options)
 
     monkeypatch.setattr(trainer, "forward_step", watch)
     released_run(content)

@@ -16,6 +16,7 @@ from tests.training.data.helpers import (
     DOCUMENTS,
     GPT2,
     LINES,
+    STUB,
     TEXT,
     refusal,
     settings,
@@ -115,6 +116,7 @@ def test_a_folder_is_read_again_when_it_changes_and_lost_text_gets_a_warning(tmp
         unknown, unseparated = capsys.readouterr().err.splitlines()
         assert "60 of 180 tokens" in unknown
         assert "no eos_token" in unseparated
+    assert "has no eos_token" in refusal(path, tokenizer="words", reset_position_ids=True)
 
 
 def test_a_wrong_tokenizer_is_refused_and_its_code_is_not_run():
@@ -130,3 +132,82 @@ def test_a_wrong_tokenizer_is_refused_and_its_code_is_not_run():
     write(Path("own/own.py"), "open('ran', 'w')")
     assert "its own code, which is never run" in refusal(None, tokenizer="own")
     assert not Path("ran").exists()
+
+
+def save_bpe(folder):
+    """Write a small GPT-2 tokenizer as only its vocab.json and merges.txt."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": ["<|endoftext|>"]}
+    backend.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=400, show_progress=False, **options))
+    Path(folder).mkdir()
+    backend.model.save(folder)
+    return backend
+
+
+SPECIAL = "The <|endoftext|> and <X>  <x> Name.\n" + PROSE[:900] + "\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split_special_tokens": True},
+        {"split_special_tokens": True, "extra_special_tokens": ["<X>"]},
+        {"add_prefix_space": True},
+        {"add_bos_token": True, "add_eos_token": True},
+        {"model_max_length": 8, "truncation_side": "left", "pad_token": "<X>", "padding_side": "left"},
+        {"added_tokens_decoder": {"400": {"content": "<x>", "lstrip": True, "rstrip": True}}},
+        {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": True},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_any_setting_gives_transformers_tokens(options):
+    save_bpe("bpe"), write(Path("a.txt"), SPECIAL)
+    config = Path("bpe/tokenizer_config.json")
+    for chosen in ({}, options):  # The first must not leave its tokens in the cache for the second.
+        write(config, json.dumps({"tokenizer_class": "GPT2Tokenizer"} | chosen))
+        theirs = AutoTokenizer.from_pretrained("bpe")
+        expected = theirs.encode(SPECIAL, add_special_tokens=False)
+        assert tokens("a.txt", tokenizer="bpe") == [*expected, theirs.eos_token_id]
+
+
+def test_a_released_run_keeps_its_unsplit_special_tokens():
+    save_bpe("bpe")
+    config = settings(write(Path("a.txt"), SPECIAL), tokenizer="bpe")
+    saved = load_corpus(config).fingerprint
+    del saved["train_tokens"]
+    write(Path("bpe/tokenizer_config.json"), '{"split_special_tokens": true}')
+    assert load_corpus(config).fingerprint["tokens"] > saved["tokens"]
+    assert load_corpus(config, saved).fingerprint == saved
+
+
+def test_bpe_dropout_is_turned_off(capsys):
+    backend = save_bpe("bpe")
+    expected, backend.model.dropout = backend.encode(SPECIAL).ids, 0.5
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained("dropout")
+    assert tokens(write(Path("a.txt"), SPECIAL), tokenizer="dropout") == expected
+    assert "BPE dropout is turned off" in capsys.readouterr().err
+
+
+def test_a_vocabulary_and_merges_alone_are_gpt2s_bpe():
+    expected, path = [*save_bpe("set[1]").encode(SPECIAL).ids, 0], write(Path("a.txt"), SPECIAL)
+    assert tokens(path, tokenizer="set[1]") == expected
+    write(Path("set[1]/special_tokens_map.json"), '{"eos_token": "<|endoftext|>"}')
+    assert tokens(path, tokenizer="set[1]") == expected
+    Path("set[1]/vocab.json").rename("gpt2-vocab.json")
+    assert tokens(path, tokenizer="gpt2-vocab.json,set[1]/merges.txt") == expected
+    save_tokenizer("gpt2-vocab.json,set[1]/merges.txt", Path("saved"))
+    assert AutoTokenizer.from_pretrained("saved").encode(SPECIAL) == expected[:-1]
+    assert "merges.txt is not a file" in refusal(path, tokenizer="gpt2-vocab.json,merges.txt")
+    assert "cannot be loaded" in refusal(path, tokenizer="set[1]/merges.txt,gpt2-vocab.json")
+
+
+def test_a_git_lfs_stub_is_refused_unless_it_is_not_needed():
+    save_tokenizer("bytes", Path("saved"))
+    write(Path("saved/tokenizer.model"), STUB)
+    assert load_corpus(settings(write(Path("a.txt"), TEXT), tokenizer="saved")).vocab_size == 256
+    write(Path("saved/tokenizer.json"), STUB)
+    assert "tokenizer.json in data.tokenizer is a Git LFS stub" in refusal(None, tokenizer="saved")
+    write(Path("bert/tokenizer_config.json"), '{"tokenizer_class": "BertTokenizer"}')
+    write(Path("bert/vocab.txt"), STUB)  # which would load, as three words
+    assert "git lfs pull" in refusal(None, tokenizer="bert")

@@ -78,7 +78,7 @@ def test_fine_tuning_follows_transformers(ranks, tmp_path, layout, optim, option
     out = ranks.run(layout.size, run_job, config)[0][1]
     assert f"{model.num_parameters():,} parameters" in out
     adam = torch.optim.Adam(model.parameters(), 1e-3, (0.9, 0.95), 1e-4)
-    for step, row in enumerate(metrics(tmp_path / "run")):
+    for step, row in enumerate(metrics(tmp_path / "run")[1:]):
         adam.zero_grad()
         (loss := loss_of(model, config, step)).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

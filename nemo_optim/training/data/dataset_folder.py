@@ -1,0 +1,96 @@
+"""Sorts the files of a data set's folder, laid out as on Hugging Face, into splits and metadata."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from nemo_optim.training.data.formats import is_json_lines
+from nemo_optim.training.errors import ConfigError
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+# The words, and what may stand around them, are those of Hugging Face's `datasets`.
+_WORD = (
+    r"(?:(?P<train>train|training)|(?P<validation>validation|valid|val|dev)"
+    r"|(?P<test>test|testing|eval|evaluation))"
+)
+_EDGE = r"[-._ 0-9]"
+_SPLIT_NAMES = (  # in order of priority
+    rf"/{_WORD}-\d{{5}}[^/]*$",  # a shard, as in data/train-00000-of-00002.parquet
+    rf"/{_WORD}/",
+    rf"(?:/|{_EDGE}){_WORD}(?:{_EDGE}[^/]*)?$",  # a word in the file's name
+    rf"(?:/|{_EDGE}){_WORD}(?:/|{_EDGE})",  # a word in a folder's name
+)
+_METADATA = re.compile(
+    r"(readme|licen[cs]e|citation|changelog)(\.(md|txt|rst|cff|bib))?"
+    r"|(dataset_(infos?|dict)|state|config)\.json|_success|_(common_)?metadata"
+)
+_ACCESSORIES = (".py", ".ipynb", ".png", ".jpg", ".jpeg", ".svg", ".gif", ".pdf")
+"""What stands beside a data set's README: its loading script and its figures."""
+
+
+class Selection(NamedTuple):
+    files: list[Path]
+    validation: list[Path]
+    left_out: list[Path]
+
+
+def split_of(relative: Path | str) -> str | None:
+    """Name the split that a path within a data set belongs to, if it has one of the usual words."""
+    matches = (re.search(pattern, f"/{relative}".lower()) for pattern in _SPLIT_NAMES)
+    return next((match.lastgroup for match in matches if match), None)
+
+
+def select_files(folder: Path, files: list[Path], split: str) -> Selection:
+    """Choose a folder's files for `split`. A folder that does not look like a data set keeps them all."""
+    card = _read_card(folder)
+    declared = dict(_declared_splits(folder, card or ""))
+    splits = {file: declared.get(file) or split_of(file.relative_to(folder)) for file in files}
+    data = [file for file in files if not _METADATA.fullmatch(file.name.lower())]
+    records = [file for file in data if is_json_lines(file) or file.suffix.lower() == ".parquet"]
+    if card is not None and records:
+        # Beside other records, a .json file that belongs to no split holds statistics or a schema.
+        data = [file for file in records if file.suffix.lower() != ".json" or splits[file]] or records
+    elif card is not None:
+        data = [file for file in data if file.suffix.lower() not in _ACCESSORIES] or data
+    elif not records and not (data and all(splits[file] for file in data)):
+        return Selection(files, [], [])
+    found = {name: [file for file in data if splits[file] == name] for name in (TRAIN, VALIDATION, TEST)}
+    validation = []
+    several = sum(map(bool, found.values())) > 1
+    if several and found[split]:
+        data, validation = found[split], found[VALIDATION] if split == TRAIN else []
+    elif several and split == VALIDATION:
+        raise ConfigError(
+            f"data.path={folder} has a train and a test split, but no validation split. Name the files to "
+            f"use, such as {found[TEST][0]}."
+        )
+    used = {*data, *validation}
+    return Selection(data, validation, [file for file in files if file not in used])
+
+
+def _read_card(folder: Path) -> str | None:
+    """Return the YAML header of a data set's README, which may be empty, or None for any other folder."""
+    readme, attributes = folder / "README.md", folder / ".gitattributes"
+    text = readme.read_text("utf-8-sig", errors="replace") if readme.is_file() else ""
+    header = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
+    keys = r"^(configs|dataset_info|task_categories|size_categories|license|language|pretty_name):"
+    if header and re.search(keys, header[1], re.MULTILINE):
+        return header[1]
+    # Hugging Face gives each data set's repository this line.
+    return "" if attributes.is_file() and b"*.parquet filter=lfs" in attributes.read_bytes() else None
+
+
+def _declared_splits(folder: Path, card: str) -> Iterator[tuple[Path, str | None]]:
+    """Yield the files that a README's header assigns to splits. Its other forms leave it to their names."""
+    with suppress(yaml.YAMLError, AttributeError, LookupError, TypeError):
+        for config in yaml.safe_load(card)["configs"]:
+            entries = config.get("data_files") or []
+            for entry in (entry for entry in entries if isinstance(entry, dict)):
+                for pattern in [entry["path"]] if isinstance(entry["path"], str) else entry["path"]:
+                    for name in glob.glob(pattern, root_dir=folder, recursive=True):
+                        yield folder / name, split_of(entry["split"])

@@ -76,7 +76,8 @@ class Sweep(Callback, metaclass=Singleton):
             sys.exit(1)
         if "submitit_folder" in launcher:
             self._ranks_jobs = True  # Only the table shows the jobs' errors here.
-            print(f"sweep: waiting for the jobs, whose logs are in {launcher.submitit_folder}", flush=True)
+            logs = launcher.submitit_folder.removesuffix("%j")
+            print(f"sweep: waiting for the jobs, whose logs are in {logs}", flush=True)
 
     def start_job(self, hydra: HydraConf) -> bool:
         """Record that a job is running. Returns whether it has run before in this sweep, and was requeued."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from omegaconf import MISSING, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training.config.keys import unquoted
@@ -85,11 +85,18 @@ class Job:
         if not isinstance(value, str) or "${" not in value:
             return value
         with suppress(OmegaConfBaseException):
-            config = OmegaConf.create({"value": value})
-            for place in self.effective:
-                OmegaConf.update(config, place, self.values(place)[0], merge=False)
-            return config.value
+            self._tree.value = value
+            return self._tree.value
         return value
+
+    @cached_property
+    def _tree(self) -> DictConfig:
+        """The user's settings as one config, with the first value of each sweep."""
+        tree = OmegaConf.create()
+        for place in self.effective:
+            for value in self.values(place)[:1]:
+                OmegaConf.update(tree, place, value, merge=False)
+        return tree
 
     def _stays(self, setting: Setting) -> bool:
         """Whether a file's setting is still there after the command line has deleted or replaced keys."""

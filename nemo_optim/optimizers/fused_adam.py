@@ -67,6 +67,8 @@ class MegatronFusedAdam(AdamBase):
         exp_avg_dtype: The same.
         exp_avg_sq_dtype: The same.
         use_decoupled_grad: Take a parameter's gradient from its `decoupled_grad` attribute, if that is set.
+        foreach: Accepted from configs written for torch's AdamW, where it only chooses an implementation.
+        fused: The same.
     """
 
     use_decoupled_grad = False
@@ -95,6 +97,8 @@ class MegatronFusedAdam(AdamBase):
         exp_avg_dtype: DType = None,
         exp_avg_sq_dtype: DType = None,
         use_decoupled_grad: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         check_norm_type(norm_type)
         check_state_dtypes(master_weight_dtype if master_weights else None, exp_avg_dtype, exp_avg_sq_dtype)

@@ -22,7 +22,7 @@ from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS
 from nemo_optim.optimizers.state_dicts import check_shape, check_version, pair_up, read_saved_master
-from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
+from nemo_optim.parallel.dtensors import allowing_plain_tensors, is_dtensor, saved_shard
 from nemo_optim.parallel.model import ModelParallelism
 from nemo_optim.torch_internals import local_tensor, sharded_like
 
@@ -128,7 +128,7 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             proxies[param] = sharded_like(param, self._current_master(param).detach()).requires_grad_()
             proxies[param].grad = sharded_like(param, grad.float() * decision.grad_scale.to(grad.device))
             vars(proxies[param]).update(vars(param))  # attributes that the wrapped optimizer may look for
-        with self._without_master_keys(), self._replaced(proxies):
+        with self._without_master_keys(), self._replaced(proxies), allowing_plain_tensors(found.params):
             self._drop_blank_state()
             self.optimizer.step()
         for param, proxy in proxies.items():

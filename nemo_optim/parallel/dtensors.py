@@ -1,5 +1,6 @@
 """Finds this rank's shard of a DTensor parameter's gradient, and of its saved state."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,15 @@ from nemo_optim.torch_internals import dtensor_specs, local_tensor, wait_for_col
 
 def is_dtensor(tensor: Tensor) -> bool:
     return local_tensor(tensor) is not tensor
+
+
+def allowing_plain_tensors(params: list[Tensor]) -> AbstractContextManager[None]:
+    """Let torch's foreach and fused operations take a list that mixes DTensors and plain tensors."""
+    if len(set(map(is_dtensor, params))) < 2:
+        return nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
 
 
 def check_param(param: Any) -> None:

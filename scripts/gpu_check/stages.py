@@ -20,6 +20,7 @@ STAGES = [
     Stage("doctor", f"{__package__}.suite:doctor", 180, "versions, and the kernels against the reference"),
     Stage("benchmark", f"{__package__}.benchmark:eager", 240, "the step against its eager peers"),
     Stage("nccl", f"{__package__}.suite:nccl", 180, "collectives, optimizers and scalers on one NCCL rank"),
+    Stage("fsdp", f"{__package__}.suite:fsdp", 300, "FSDP2 and FSDP1 over NCCL: steps, offload and resume"),
     Stage("train-bf16", f"{__package__}.train:bf16", 420, "train.py in bf16: stop, resume and speed"),
     Stage("tests", f"{__package__}.suite:gpu_tests", 450, "the other tests marked gpu"),
     Stage("sweep", f"{__package__}.sweep:sweep", 420, "block sizes, warps and the register limit"),

@@ -11,6 +11,7 @@ from nemo_optim import cli
 from scripts.gpu_check.context import Context, require
 
 _NCCL_TESTS = "tests/parallel/test_one_rank.py"
+_FSDP_TESTS = "tests/fsdp/test_gpu.py"
 _REHEARSED_TESTS = "tests/scaling/test_grad_scaler.py"
 
 
@@ -29,8 +30,14 @@ def nccl(context: Context) -> None:
     _run_pytest(context, _NCCL_TESTS)
 
 
+def fsdp(context: Context) -> None:
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
+    _run_pytest(context, _FSDP_TESTS)
+
+
 def gpu_tests(context: Context) -> None:
-    _run_pytest(context, _REHEARSED_TESTS if context.rehearsal else "tests", f"--ignore={_NCCL_TESTS}")
+    elsewhere = [f"--ignore={path}" for path in (_NCCL_TESTS, _FSDP_TESTS)]
+    _run_pytest(context, _REHEARSED_TESTS if context.rehearsal else "tests", *elsewhere)
 
 
 def _run_pytest(context: Context, *arguments: str) -> None:

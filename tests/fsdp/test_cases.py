@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from nemo_optim import MixedPrecisionOptimizer
 from tests.support.meshes import (
     LAYOUTS,
     MAX_NORM,
@@ -98,6 +99,19 @@ def change_what_trains(kind):
 @every_kind
 def test_groups_and_parameters_come_and_go(ranks, kind):
     ranks.run(3, change_what_trains, kind)
+
+
+def wrap_a_multi_tensor_optimizer(option):
+    params = [nn.Parameter(torch.randn(3)), *shards(5, dtype=BF16), nn.Parameter(torch.randn(2).to(BF16))]
+    inner = torch.optim.AdamW(params, **SETTINGS, **{option: True})
+    follower = Follower(MixedPrecisionOptimizer(inner, 1.0))
+    follower.step(params), follower.step(params)
+    assert [isinstance(inner.state[param]["exp_avg"], DTensor) for param in params] == [False, True, False]
+
+
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_a_wrapped_optimizer_may_step_plain_tensors_and_dtensors_in_one_call(ranks, option):
+    ranks.run(2, wrap_a_multi_tensor_optimizer, option)
 
 
 def edit_the_weights(kind):

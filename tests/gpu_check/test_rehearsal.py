@@ -19,6 +19,7 @@ EXPECTED = {
     "doctor": ["cuda:0", "triton", "All checks passed"],
     "benchmark": ["of copy bandwidth (target 85%)", "times as fast as torch-usual (target 2)", "fp32"],
     "nccl": [" passed, 0 failed, 0 skipped"],
+    "fsdp": ["5 passed, 0 failed, 2 skipped", "needs two GPUs"],
     "train-bf16": ["trainer.precision=bf16", *TRAINING],
     "tests": [" passed, 0 failed, 0 skipped"],
     "sweep": ["The best settings", "'maxnreg'"],

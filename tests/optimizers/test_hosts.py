@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 from nemo_optim import DistributedFusedAdam, GradScaler, MegatronFusedAdam, MixedPrecisionOptimizer
 from tests.support.oracle import Oracle
-from tests.support.targets import CPU, assert_same, fill_grads, run, snapshot
+from tests.support.targets import CPU, assert_same, clones, fill_grads, run, snapshot
 
 DTYPE_KEYWORDS = ["master_weight_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"]
 both_adams = pytest.mark.parametrize("adam", [MegatronFusedAdam, DistributedFusedAdam])
@@ -33,6 +33,14 @@ def test_transformer_engines_dtypes_are_taken_in_any_spelling(adam, fp32):
 def test_another_dtype_is_refused_by_name(adam, keyword, dtype):
     with pytest.raises(ValueError, match=keyword):
         adam(CPU.params(4), **{keyword: dtype})
+
+
+def test_torchs_choice_of_implementation_is_accepted_and_changes_nothing():
+    params = CPU.params(4)
+    sides = [CPU.adam(clones(params), **options) for options in ({}, {"foreach": False, "fused": False})]
+    for optimizer in sides:
+        run(optimizer, optimizer.param_groups[0]["params"], [0])
+    assert_same(*map(snapshot, sides))
 
 
 def test_master_weight_dtype_means_nothing_without_masters():

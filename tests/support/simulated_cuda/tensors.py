@@ -46,6 +46,7 @@ def install(patch):
     replace(torch, "tensor", _upload)
     replace(torch, "as_tensor", _as_tensor)
     replace(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
+    replace(Tensor, "_make_wrapper_subclass", _make_wrapper)
     replace(UntypedStorage, "clone", _clone_storage)
     methods = {
         "to": _to,
@@ -207,6 +208,11 @@ def _group_by_device(real, lists, with_indices=False):
         key: ([[part[row] for row in rows] if part else [] for part in lists], rows if with_indices else [])
         for key, rows in groups.items()
     }
+
+
+def _make_wrapper(real, *args, device=None, **options):
+    """Autograd would look for CUDA itself if a collective's pending result said that it is there."""
+    return real(*args, device="cpu" if device and torch.device(device).type == "cuda" else device, **options)
 
 
 def _clone_storage(real, storage):

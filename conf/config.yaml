@@ -28,7 +28,7 @@ hydra:
     subdir: ${hydra.job.num}_${digest:${hydra.overrides.task}}
   callbacks:
     sweep:
-      _target_: nemo_optim.training.sweep.Sweep
+      _target_: nemo_optim.training.reporting.sweep.Sweep
   help:
     template: |
       Train a GPT with megatron-core and an optimizer from NeMo's registry.

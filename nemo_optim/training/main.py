@@ -38,8 +38,8 @@ from nemo_optim.training.launch.stall import warning_of_stalls
 from nemo_optim.training.launch.submitit import in_submitit_job, pass_on, run_task
 from nemo_optim.training.launch.worker import run_rank
 from nemo_optim.training.launch.world import World, is_first_rank, read_world
+from nemo_optim.training.reporting.sweep import Sweep
 from nemo_optim.training.reporting.wandb_log import check_wandb
-from nemo_optim.training.sweep import Sweep
 
 _Action = Callable[[Config, set[str]], int]
 """What to do with a job's settings. It returns the signal that stopped it early, or 0."""

@@ -12,8 +12,8 @@ from nemo_optim.training.launch.world import World
 
 
 def in_submitit_job() -> bool:
-    """Whether submitit runs this process. The variables would also reach a command that its job starts."""
-    return getattr(sys.modules["__main__"].__spec__, "name", None) == "submitit.core._submit"
+    """Whether submitit runs this process. Its variable alone would also reach a command that a job starts."""
+    return "SUBMITIT_EXECUTOR" in os.environ and "submitit" in sys.modules
 
 
 def run_task(train: Callable[[World], int], world: World, timeout_minutes: float) -> int:

@@ -118,6 +118,13 @@ def test_a_command_line_means_the_same_in_both_spellings(job, nemo, ours):
     assert job(*nemo.split(), text="") == job(*ours.split(), text="")
 
 
+def test_a_deleted_key_or_an_empty_heading_leaves_our_default(job):
+    settings = job(*PATHS, "~model.tokenizer", "~model.encoder_seq_length", "~model.optim.bucket_cap_mb")
+    assert (settings["data.tokenizer"], settings["model.seq_length"]) == ("bytes", 64)
+    assert "optim.bucket_cap_mb" not in settings
+    assert job(text="model:\n  optim:\n  tokenizer:\n  seed: 1")["optim.lr"] == 1e-3
+
+
 def test_hydras_options_name_a_nemo_file_too(job, jobs):
     expected = job(*PATHS)
     (config,) = jobs("--config-path=.", *PATHS, "--config-name", "job")

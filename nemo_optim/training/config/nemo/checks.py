@@ -9,7 +9,15 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training.config.keys import unquoted
-from nemo_optim.training.config.nemo.names import HELD, explain_unknown, is_below, place_of, references
+from nemo_optim.training.config.nemo.names import (
+    BLOCKS,
+    HELD,
+    SETTINGS,
+    explain_unknown,
+    is_below,
+    place_of,
+    references,
+)
 from nemo_optim.training.config.nemo.table import RULES, Honored, Refused, find_rule
 from nemo_optim.training.config.overrides import Override, as_text
 
@@ -25,12 +33,11 @@ class Job:
     """The settings of a file and a command line, each under its place in the composed config."""
 
     def __init__(self, in_file: list[Setting], overrides: list[Override]) -> None:
+        self._in_file = in_file
         self.conflicts = [
             f"{override} deletes nothing: no file sets that key."
             for override in overrides
-            if override.prefix == "~"
-            and not self.passes_on(override)
-            and not any(is_below(setting.key, override.key) for setting in in_file)
+            if override.prefix == "~" and place_of(override.key).startswith(HELD) and self.passes_on(override)
         ]
         self._overrides = overrides
         typed = [Setting(override.key, override) for override in overrides if override.prefix != "~"]
@@ -47,10 +54,10 @@ class Job:
         return any(is_below(place, name) for name in self.used)
 
     def passes_on(self, override: Override) -> bool:
-        """Whether Hydra should see an override. It need not see a second spelling, or a deleted NeMo key."""
+        """Whether an override is for Hydra. A second spelling or a deletion made here is not."""
         place = place_of(override.key)
         if override.prefix == "~":
-            return not place.startswith(HELD)
+            return not any(_deletes(override, setting.key) for setting in self._in_file)
         return place in self.command and self.command[place].value is override
 
     def is_switched_off(self, setting: Setting) -> bool:
@@ -103,13 +110,13 @@ class Job:
         place, rule = place_of(setting.key), find_rule(setting.key)[1]
         for override in self._overrides:
             if override.prefix == "~":
-                if place.startswith(HELD) and is_below(setting.key, override.key):
+                if _deletes(override, setting.key):
                     return False
             elif place != setting.key and setting.key.startswith(f"{override.key}."):
                 return False
         if isinstance(rule, Honored) and rule.convert:
             return not all(ours in self.command for ours in rule.ours.split())
-        is_heading = rule is None and any(key.startswith(f"{setting.key}.") for key in RULES)
+        is_heading = place in BLOCKS or (rule is None and any(is_below(key, setting.key) for key in RULES))
         return not (is_heading and setting.value is None)
 
     def _by_place(self, settings: list[Setting], overridden: dict[str, Setting]) -> dict[str, Setting]:
@@ -169,6 +176,14 @@ def missing_values(job: Job) -> Iterator[str]:
             yield f"{user} refers to {key}, which is not set. Add {key}=VALUE."
         else:
             yield from (f"{key} has no value. Add {key}=VALUE." for key, value in given if value == MISSING)
+
+
+def _deletes(override: Override, key: str) -> bool:
+    """Whether `~...` takes a key out of the file. Hydra can delete only from blocks without a schema."""
+    place = place_of(override.key)
+    return (place.startswith(HELD) and is_below(key, override.key)) or (
+        place in SETTINGS and place == place_of(key)
+    )
 
 
 def _values(setting: Setting) -> list[Any]:

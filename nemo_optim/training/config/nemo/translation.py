@@ -135,7 +135,7 @@ def _in_our_spelling(override: Override) -> Override:
     if place == "optim.name" and text:
         text = re.sub(r"\w+", lambda match: _our_optimizer(match[0]), text)
     if prefix != "~" and not key.startswith("optim."):
-        prefix = "" if place in (*SETTINGS, "optim.name", "optim.lr") else "++"
+        prefix = "" if place in (*SETTINGS, "optim", "optim.name", "optim.lr") else "++"
     return Override(prefix, place, text)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -177,7 +178,14 @@ class FusedPrecision(Precision):
     def _stepper(self, optimizer: Optimizer) -> Stepper:
         """Make a stepper on demand, as a callback may replace the optimizers."""
         if (optimizer := unwrap(optimizer)) not in self._steppers:
-            self._steppers[optimizer] = Stepper(optimizer)
+            stepper, strategy = Stepper(optimizer), self._trainer and self._trainer.strategy
+            if stepper.with_masters and isinstance(strategy, ModelParallelStrategy):
+                raise ValueError(
+                    f"ModelParallelStrategy saves and loads {type(optimizer).__name__} directly, and would "
+                    "lose the fp32 masters that 16-bit weights need. In configure_optimizers, put "
+                    "MixedPrecisionOptimizer around it, or use MegatronFusedAdam"
+                )
+            self._steppers[optimizer] = stepper
         return self._steppers[optimizer]
 
     def _all_steppers(self) -> list[Stepper]:

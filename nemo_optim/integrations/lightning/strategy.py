@@ -23,6 +23,7 @@ from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.sharded import chunks as sharded
 from nemo_optim.parallel.buffers import broadcast_buffers
+from nemo_optim.parallel.fsdp import has_sharded_params
 from nemo_optim.parallel.gradients import reduce_data_parallel_grads
 from nemo_optim.parallel.model import ModelParallelism, group_size
 
@@ -68,6 +69,15 @@ class Zero2Strategy(DDPStrategy):
                 "precisions as Trainer(precision=...)"
             )
         self._precision_plugin = plugin
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.model is not None
+        if has_sharded_params(list(self.model.parameters())):
+            raise ValueError(
+                "Zero2Strategy gives every rank the whole model, but FSDP or DTensor has sharded this one. "
+                "Use ModelParallelStrategy, with FusedPrecision and MegatronFusedAdam"
+            )
+        super().setup(trainer)
 
     def configure_ddp(self) -> None:
         assert self.model is not None

@@ -2,6 +2,8 @@ from tests.support.needs import skip_without
 
 NEEDS = {
     "test_trainer": ("nemo", "megatron", "hydra"),
+    "test_accelerate_fsdp": ("accelerate", "transformers"),
+    "test_lightning_fsdp": ("lightning",),
     "test_examples": ("accelerate", "lightning", "nemo", "transformers"),
 }
 

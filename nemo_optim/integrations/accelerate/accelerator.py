@@ -18,9 +18,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from nemo_optim.integrations.accelerate import checkpoints, ddp
+from nemo_optim.diagnostics import name_of
+from nemo_optim.integrations.accelerate import checkpoints, ddp, fsdp
 from nemo_optim.integrations.accelerate.data import DataParallelBatches
 from nemo_optim.optimizer_utils import Params, as_list, layers_of, params_of
+from nemo_optim.parallel.dtensors import is_dtensor
 from nemo_optim.parallel.model import group_size
 from nemo_optim.scaling import amp
 
@@ -46,6 +48,7 @@ def install(accelerator: Accelerator, wrapper: Any, scaler: object) -> None:
     others = accelerator._optimizers
     if any({*layers_of(wrapper)} & {*layers_of(other)} for other in others):
         raise ValueError(WRAPPED_ALREADY)
+    fsdp.check_optimizer(accelerator, wrapper.groups)
     if scaler is not None and others and scaler is not accelerator.scaler:
         raise ValueError("All of an accelerator's optimizers share one scaler. Pass it with the first")
     if wrapper.groups.splits_model and accelerator._dataloaders and not isinstance(accelerator, _Accelerator):
@@ -53,7 +56,8 @@ def install(accelerator: Accelerator, wrapper: Any, scaler: object) -> None:
             "A data loader was prepared before this wrapper, so ranks that share a model would get different "
             "batches. Build AcceleratedOptimizer before accelerator.prepare"
         )
-    ddp.follow_earlier_models(accelerator, accelerator._models, wrapper)
+    if not accelerator.is_fsdp2:
+        ddp.follow_earlier_models(accelerator, accelerator._models, wrapper)
     ddp.check_others_are_reduced(accelerator._models, [*others, wrapper])
     if not isinstance(accelerator, _Accelerator):
         own = type(accelerator)
@@ -67,9 +71,15 @@ class _Accelerator(DataParallelBatches):
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         # free_memory() forgets the wrappers, and a model that comes first must know about them.
         for wrapper in ddp.wrappers(args):
+            fsdp.check_optimizer(self, wrapper.groups)
             self.prepare_optimizer(wrapper)
             _check_trainer(self, wrapper)
-        return super().prepare(*args, **kwargs)
+        if self.is_fsdp2:
+            fsdp.check_prepared_together(self._wrappers, args)
+        prepared = super().prepare(*args, **kwargs)
+        for wrapper in ddp.wrappers(args) if self.is_fsdp2 else ():
+            _check_trainer_under_fsdp(self, wrapper)
+        return prepared
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         optimizer = self._wrapper_of(optimizer) or optimizer
@@ -83,7 +93,7 @@ class _Accelerator(DataParallelBatches):
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Module:
-        if evaluation_mode or self.num_processes == 1:
+        if evaluation_mode or self.num_processes == 1 or self.is_fsdp2:
             return super().prepare_model(model, device_placement, evaluation_mode)
         prepare = partial(super().prepare_model, model, device_placement)
         return ddp.prepare(self, self._models, self._optimizers, model, prepare)
@@ -193,15 +203,28 @@ class _Accelerator(DataParallelBatches):
 
 def _check_trainer(accelerator: Accelerator, wrapper: Any) -> None:
     """Refuse state that Transformers' Trainer would hang on, or lose, at its first checkpoint."""
-    groups, module = wrapper.groups, sys.modules.get("transformers.trainer")
-    if module is None or not (
-        groups.splits_model or (wrapper.optimizer.grads.sharded and group_size(groups.data) > 1)
-    ):
-        return
-    # An accelerator has no reference to its Trainer, so search for a Trainer that owns it.
-    trainers = (each for each in gc.get_objects() if issubclass(type(each), module.Trainer))
-    if any(vars(each).get("accelerator") is accelerator and each.is_in_train for each in trainers):
+    groups = wrapper.groups
+    is_divided = groups.splits_model or (wrapper.optimizer.grads.sharded and group_size(groups.data) > 1)
+    if is_divided and _is_in_trainer(accelerator):
         raise ValueError(
             "Transformers' Trainer saves from its first rank alone, which holds only a part of this state. "
             "Use MegatronFusedAdam on a whole model, or a loop of your own with accelerator.save_state"
         )
+
+
+def _check_trainer_under_fsdp(accelerator: Accelerator, wrapper: Any) -> None:
+    """Refuse unsharded parameters, since the Trainer then clips without calling the accelerator."""
+    plain = [param for param in params_of(wrapper) if param.requires_grad and not is_dtensor(param)]
+    if plain and _is_in_trainer(accelerator):
+        raise ValueError(
+            f"FSDP2 ignores {name_of(wrapper, plain[0])}, so Transformers' Trainer would clip the gradients "
+            "before they are averaged and unscaled. Freeze the ignored_modules, or let FSDP2 shard them"
+        )
+
+
+def _is_in_trainer(accelerator: Accelerator) -> bool:
+    """Whether Transformers' Trainer is training with this accelerator, which has no reference to it."""
+    if (module := sys.modules.get("transformers.trainer")) is None:
+        return False
+    trainers = (each for each in gc.get_objects() if issubclass(type(each), module.Trainer))
+    return any(vars(each).get("accelerator") is accelerator and each.is_in_train for each in trainers)

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 import accelerate.optimizer
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed import ProcessGroup
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import LastStep, check_norm_type
 from nemo_optim.integrations.accelerate import accelerator as extension
+from nemo_optim.integrations.accelerate import fsdp
 from nemo_optim.integrations.accelerate.checkpoints import PLACEHOLDER
 from nemo_optim.integrations.accelerate.groups import find_groups
 from nemo_optim.integrations.accelerate.window import Window
@@ -29,14 +30,13 @@ _REPLACED = (
     "It was given parameters that the optimizer lacks, so the model's may have been replaced since the "
     "optimizer was built, as PEFT does when it loads adapters. Load those first, then build the optimizer"
 )
-_OWN_THE_STEP = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
 
 class AcceleratedOptimizer(extension.PreparedByOneAccelerator, accelerate.optimizer.AcceleratedOptimizer):
     """Accelerate's optimizer wrapper, for fused, sharded and model-parallel training.
 
     Nothing happens on accumulation steps. A real step sums the sequence-parallel gradients, averages over
-    the data-parallel ranks unless the optimizer or DDP does, applies a requested clip, and steps.
+    the data-parallel ranks unless the optimizer, DDP or FSDP2 does, applies a requested clip, and steps.
 
     Build it before `accelerator.prepare`, and pass it there. From then on that accelerator prepares, clips
     and saves as this optimizer needs. docs/accelerate.md has the details.
@@ -168,12 +168,7 @@ def _check_arguments(optimizer: Optimizer, accelerator: Accelerator, scaler: Gra
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator must be an Accelerator, not a {type(accelerator).__name__}")
     amp.check_scaler(scaler)
-    config = accelerator.parallelism_config
-    if accelerator.distributed_type in _OWN_THE_STEP or (config and config.non_data_parallel_size > 1):
-        raise ValueError(
-            "DeepSpeed, FSDP, the Megatron-LM plugin and a parallelism_config split the model in their own "
-            "ways, which this wrapper does not follow. Leave them out, or use Accelerate's own wrapper"
-        )
+    fsdp.check_mode(accelerator)
     if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
         raise ValueError(extension.WRAPPED_ALREADY)
     if isinstance(optimizer, ClippingOptimizer) and optimizer.grads.sharded and accelerator.device_placement:

@@ -10,6 +10,7 @@ from nemo_optim.integrations.accelerate.groups import ProcessGroups
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel import reduce_data_parallel_grads, sum_sequence_parallel_grads
 from nemo_optim.parallel.agreement import all_reduce_max
+from nemo_optim.parallel.dtensors import is_dtensor
 from nemo_optim.parallel.gradients import gradients_of, is_sequence_parallel
 from nemo_optim.parallel.model import group_rank, group_size
 from nemo_optim.scaling import amp
@@ -25,12 +26,12 @@ class Window:
         """The norm that `clip_grad_norm_` returned. Kept until the window is stepped or dropped."""
 
     def complete(self) -> None:
-        """Sum the sequence-parallel gradients, then average those that DDP or the optimizer does not."""
+        """Sum the sequence-parallel gradients, then average those that nobody else averages."""
         groups, grads, params = self._groups, self._optimizer.grads, params_of(self._optimizer)
         if grads.parallelism.group() is not groups.model:
             raise RuntimeError("megatron-core's groups have changed. Set them up before AcceleratedOptimizer")
         candidates = [] if grads.sharded or group_size(groups.data) == 1 else params
-        pending = [param for param in candidates if param not in groups.under_ddp]
+        pending = [param for param in candidates if param not in groups.under_ddp and not is_dtensor(param)]
         if pending and self._still_reduced():
             pending = []
         self._reduced = None

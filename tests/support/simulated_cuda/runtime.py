@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support.simulated_cuda.state import current, thread
 
@@ -124,6 +125,11 @@ def install(patch, simulation):
     }
     for name, value in bindings.items():
         patch.setattr(torch._C, name, value, raising=False)
+    # `fully_shard` puts its default mesh on the accelerator that torch was built for.
+    patch.setattr(
+        "torch.distributed.fsdp._fully_shard._fsdp_init.init_device_mesh",
+        lambda _, **options: init_device_mesh("cuda", **options),
+    )
     members = {
         "_initialized": True,
         "_cached_device_count": simulation.devices,

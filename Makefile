@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 XLA := .venv-xla
+AUTOMODEL := .venv-automodel
 
-.PHONY: train test test-quick lint style types pytest format setup xla
+.PHONY: train test test-quick lint style types pytest format setup xla automodel
 
 # Settings go in ARGS: make train ARGS="optim=adamw trainer.max_steps=100"
 train: setup
@@ -54,4 +55,15 @@ $(XLA)/.ready: Makefile constraints.txt
 	test -x $(XLA)/bin/pip || $(PYTHON) -m venv $(XLA)
 	$(XLA)/bin/python -m pip install --quiet --disable-pip-version-check torch==2.9.0 torch_xla==2.9.0 \
 		$$(grep -E '^(accelerate|numpy)==' constraints.txt)
+	touch $@
+
+# AutoModel is installed without its dependencies, since some of them need a GPU. These are the ones it imports here.
+automodel: $(AUTOMODEL)/.ready
+	$(AUTOMODEL)/bin/python -m scripts.check_automodel.check
+
+$(AUTOMODEL)/.ready: Makefile constraints.txt
+	test -x $(AUTOMODEL)/bin/pip || $(PYTHON) -m venv $(AUTOMODEL)
+	$(AUTOMODEL)/bin/python -m pip install --quiet --disable-pip-version-check transformers==5.18.0 \
+		datasets==5.2.0 torchao==0.18.0 torchdata==0.11.0 $$(grep -E '^(numba|numpy|pillow|psutil|torch)==' constraints.txt)
+	$(AUTOMODEL)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps nemo-automodel==0.7.0
 	touch $@

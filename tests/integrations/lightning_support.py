@@ -13,7 +13,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.connectors import callback_connector
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
@@ -111,8 +111,10 @@ def plugin(precision, **scaling):
 
 
 def trainer(precision="32-true", strategy=None, **options):
-    """`strategy` is "ddp", "zero2", or the options of a Zero2Strategy."""
-    if strategy is not None:
+    """`strategy` is "ddp", "zero2", the options of a Zero2Strategy, or a strategy."""
+    if isinstance(strategy, Strategy):
+        options["strategy"] = strategy
+    elif strategy is not None:
         kind = DDPStrategy if strategy == "ddp" else Zero2Strategy
         own = strategy if isinstance(strategy, dict) else {}
         options["strategy"] = kind(**own)

@@ -4,13 +4,14 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from nemo_optim import DistributedFusedAdam
 from nemo_optim.integrations.lightning import Zero2Strategy
-from tests.integrations.lightning_support import SCALE, plugin, tidy
+from tests.integrations.lightning_support import SCALE, tidy, trainer
 from tests.support.meshes import MAX_NORM, OPTIMIZERS, SETTINGS, Reference, Run, fsdp2, net, split_block
 from tests.support.targets import assert_same
 
@@ -79,19 +80,10 @@ def fit(model, precision, shape=(2, 1), window=1, sharded=True, start=None, **op
     """With `max_norm` in the optimizer, Lightning's own precision plugin is used."""
     strategy = options.pop("strategy", None) or ModelParallelStrategy(*shape, sharded)
     if "max_norm" in model.options:
-        options["precision"] = precision
+        precision = None if precision == "32-true" else HalfPrecision(precision)
     else:
-        options |= {"plugins": plugin(precision), "gradient_clip_val": MAX_NORM}
-    fitted = pl.Trainer(
-        **{"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": "callbacks" in options} | options,
-        strategy=strategy,
-        devices=shape[0] * shape[1],
-        accumulate_grad_batches=window,
-        use_distributed_sampler=False,
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+        options["gradient_clip_val"] = MAX_NORM
+    fitted = trainer(precision, strategy, accumulate_grad_batches=window, **options)
     fitted.fit(model, DataLoader(range(3 * window), batch_size=None), ckpt_path=start)
     return fitted
 
@@ -124,7 +116,7 @@ def test_the_strategy_follows_one_process(ranks, kind, precision, shape, bare):
 def save_and_resume(kind, precision, sharded, folder):
     straight, resumed = Sharded(kind), Sharded(kind, seed=1)
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-    fit(straight, precision, sharded=sharded, max_epochs=2, callbacks=saver)
+    fit(straight, precision, sharded=sharded, max_epochs=2, callbacks=[saver])
     fit(resumed, precision, sharded=sharded, max_epochs=2, start=folder / "epoch=0.ckpt")
     assert_same(resumed.run.snapshot(), straight.run.snapshot())
     assert resumed.run.state()["embed.weight"]["step"] == 6

@@ -83,7 +83,7 @@ def test_a_later_stage_hands_its_gradient_back_before_it_reduces(ranks, optim):
 def decide_with_little_memory_on_one_rank(config):
     from nemo_optim.training.models import memory
 
-    small = 2**10 if dist.get_rank() == 1 else 2**40
+    small = 2**19 if dist.get_rank() == 1 else 2**40  # enough for the model, with sharded gradients
     with patch.object(memory, "device_bytes", lambda *_: small), opened(config) as trainer:
         return trainer.gradients.per_step
 

@@ -74,11 +74,16 @@ class AsyncSaver:
             rank, (cause, _) = min(failures.items())
             if group.rank() == 0:
                 shutil.rmtree(partial, ignore_errors=True)  # errors are ignored: the disk may be full
-            reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
             self._failure = (
                 f"the checkpoint of step {step} could not be saved in {self._store.root}, on rank {rank}: "
-                f"{reason}. Earlier checkpoints are intact, and the same command resumes."
+                f"{_reason(cause)}. Earlier checkpoints are intact, and the same command resumes."
             )
+
+
+def _reason(error: BaseException) -> str:
+    if "inline_container" in str(error):  # `torch.save` replaces the OSError with a failed assertion.
+        return "a write was cut short, as when the disk is full"
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 
 def _on_host(tensor: Tensor) -> Tensor:

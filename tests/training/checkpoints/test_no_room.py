@@ -45,6 +45,13 @@ def test_no_room_for_the_lock_the_settings_or_the_tokenizer(job, tmp_path):
     assert "finished" in job("data.tokenizer=words").out
 
 
+def test_no_room_for_a_checkpoint(job):
+    job("exp_manager.explicit_log_dir=warm", "trainer.max_steps=1")
+    with files_limited_to(8192):  # This falls inside a tensor.
+        line = only_error(job("trainer.max_steps=1", code=1).err)
+    assert "could not be saved in run/checkpoints, on rank 0: a write was cut short, as when the disk" in line
+
+
 def test_no_room_elsewhere(job, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -25,6 +25,7 @@ from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.dtensors import check_param
 from nemo_optim.parallel.fsdp import has_sharded_params, shard_plan
 from nemo_optim.parallel.model import default_data_group
+from nemo_optim.parallel.reduce_scatter import check_fully_reduced
 from nemo_optim.scaling import amp
 from nemo_optim.torch_internals import called_by_state_dict_helper, disable_dynamo, has_fsdp1_params
 
@@ -54,6 +55,8 @@ class ClippingOptimizer(Optimizer):
         loss, grads = run_closure(closure), self.grads
         with grads.lock, stepping(), naming_errors(self):
             self.before_step()
+            # Megatron's DDP may have wrapped the model after its groups were checked.
+            check_fully_reduced(param for group in self.param_groups for param in group["params"][:1])
             scale = amp.read_scale(self, grad_scaler)
             found = grads.collect()
             if not found.params:
@@ -208,6 +211,7 @@ class ClippingOptimizer(Optimizer):
                 shard_plan(self, self.grads.parallelism)
         for device in {param.device for param in group["params"]}:
             resolve_backend(self.grads.kernels.backend, device)
+        check_fully_reduced(group["params"])
         stop_listening(group["params"])  # an earlier DistributedFusedAdam would take their gradients away
 
     def _is_dummy_step(self, norm: Tensor) -> Tensor | None:

@@ -4,8 +4,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 XLA := .venv-xla
 AUTOMODEL := .venv-automodel
+MEGATRON := .venv-megatron
+MEGATRON_PYTHON ?= python3.12
 
-.PHONY: train test test-quick lint style types pytest format setup xla automodel
+.PHONY: train test test-quick lint style types pytest format setup xla automodel megatron
 
 # Settings go in ARGS: make train ARGS="optim=adamw trainer.max_steps=100"
 train: setup
@@ -66,4 +68,15 @@ $(AUTOMODEL)/.ready: Makefile constraints.txt
 	$(AUTOMODEL)/bin/python -m pip install --quiet --disable-pip-version-check transformers==5.18.0 \
 		datasets==5.2.0 torchao==0.18.0 torchdata==0.11.0 $$(grep -E '^(numba|numpy|pillow|psutil|torch)==' constraints.txt)
 	$(AUTOMODEL)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps nemo-automodel==0.7.0
+	touch $@
+
+# Megatron-LM's training loop comes with megatron-core 0.21, which needs Python 3.12.
+megatron: $(MEGATRON)/.ready
+	$(MEGATRON)/bin/python -m pytest tests/integrations/test_megatron*.py $(ARGS)
+	$(MEGATRON)/bin/python -m pytest tests/megatron_lm/test_*.py $(ARGS)
+
+$(MEGATRON)/.ready: Makefile constraints.txt
+	test -x $(MEGATRON)/bin/pip || $(MEGATRON_PYTHON) -m venv $(MEGATRON)
+	$(MEGATRON)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
+		torch megatron-core einops numba omegaconf psutil pytest pyyaml tqdm
 	touch $@

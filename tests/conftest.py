@@ -17,6 +17,8 @@ from tests.support.scheduling import needs_frameworks, schedule
 from tests.support.simulated_cuda import simulated_cuda
 from tests.support.targets import Target
 
+collect_ignore = ["megatron_lm"]  # `make megatron` runs these in an environment of its own.
+
 STARTUP = str(Path(__file__).parent / "support/startup")
 runpy.run_path(f"{STARTUP}/sitecustomize.py")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))

@@ -23,6 +23,7 @@ STAGES = [
     Stage("fsdp", f"{__package__}.suite:fsdp", 300, "FSDP2 and FSDP1 over NCCL: steps, offload and resume"),
     Stage("train-bf16", f"{__package__}.train:bf16", 420, "train.py in bf16: stop, resume and speed"),
     Stage("tests", f"{__package__}.suite:gpu_tests", 450, "the other tests marked gpu"),
+    Stage("megatron", f"{__package__}.megatron_step:against_stock", 300, "the step against megatron-core's"),
     Stage("sweep", f"{__package__}.sweep:sweep", 420, "block sizes, warps and the register limit"),
     Stage("train-fp16", f"{__package__}.train:fp16", 420, "train.py in fp16: stop, resume and speed"),
     Stage("compiled", f"{__package__}.benchmark:compiled", 300, "the step against torch.compile"),

@@ -22,6 +22,7 @@ EXPECTED = {
     "fsdp": ["5 passed, 0 failed, 2 skipped", "needs two GPUs"],
     "train-bf16": ["trainer.precision=bf16", *TRAINING],
     "tests": [" passed, 0 failed, 0 skipped"],
+    "megatron": ["use_distributed_optimizer=True", "stock-fused", "bytes/param"],
     "sweep": ["The best settings", "'maxnreg'"],
     "train-fp16": ["trainer.precision=16", *TRAINING],
     "compiled": ["torch-compiled"],

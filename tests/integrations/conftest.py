@@ -4,6 +4,7 @@ NEEDS = {
     "accelerate": ("accelerate",),
     "hivemind": ("hivemind",),
     "lightning": ("lightning",),
+    "megatron": ("megatron",),
     "nemo": ("lightning", "nemo"),
     "transformers": ("accelerate", "transformers"),
 }

@@ -53,6 +53,7 @@ def install(patch):
         "cpu": lambda _, tensor, **options: tensor.to("cpu", **options),
         "cuda": _cuda,
         "type_as": lambda _, tensor, other: tensor.to(other),
+        "type": _type,
         "new_tensor": _new_tensor,
         "pin_memory": _pin,
         "is_pinned": lambda _, tensor: location(tensor) == PINNED,
@@ -166,6 +167,11 @@ def _to(real, tensor, *args, copy=False, **kwargs):
 
 def _cuda(_, tensor, device=None, non_blocking=False, **options):
     return tensor.to("cuda" if device is None else device, non_blocking=non_blocking, **options)
+
+
+def _type(real, tensor, *args, **options):
+    found = real(tensor, *args, **options)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) and tensor.is_cuda else found
 
 
 def _pin(_, tensor):

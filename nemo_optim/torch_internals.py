@@ -6,12 +6,13 @@
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from datetime import timedelta
 from itertools import repeat
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 current_autograd_node = torch._C._current_autograd_node
 GRAD_HOOKS_ATTRIBUTE = Tensor._post_accumulate_grad_hooks  # type: ignore[misc]
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
+_fsdp1_modules: WeakSet[torch.nn.Module] = WeakSet()
 
 
 def is_lazy_zero_or_negation(tensor: Tensor) -> bool:
@@ -107,22 +109,33 @@ class Fsdp1Unit(NamedTuple):
     holds_dtensors: bool
 
 
-def fsdp1_units() -> Iterator[Fsdp1Unit]:
-    """Describe every FSDP1 module in this process.
+def fsdp1_units(params: list[Tensor]) -> dict[int, Fsdp1Unit]:
+    """Return the unit of each FSDP1 parameter that can be found, by the parameter's id.
 
-    No parameter refers to its module or its process group, so this searches the garbage collector's objects.
+    No parameter refers to its module or its process group, so a new one makes this search all objects.
     """
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    for module in gc.get_objects():
-        if issubclass(type(module), FullyShardedDataParallel) and (handle := vars(module).get("_handle")):
-            flat, group, is_sharded = handle.flat_param, handle.process_group, handle.uses_sharded_strategy
-            yield Fsdp1Unit(
-                [flat, *(flat._params or ()), *(flat._shared_params or ())],
-                group if is_sharded else None,
-                vars(module).get("_inter_node_pg") if is_sharded else group,
-                any(extension is not None for extension in flat._param_extensions),
-            )
+    def known() -> dict[int, Fsdp1Unit]:
+        return {id(param): unit for unit in map(_describe_fsdp1, _fsdp1_modules) for param in unit.params}
+
+    units = known()
+    if has_fsdp1_params(param for param in params if id(param) not in units):
+        modules = (each for each in gc.get_objects() if issubclass(type(each), FullyShardedDataParallel))
+        _fsdp1_modules.update(module for module in modules if vars(module).get("_handle"))
+        units = known()
+    return units
+
+
+def _describe_fsdp1(module: Any) -> Fsdp1Unit:
+    handle = module._handle
+    flat, group, is_sharded = handle.flat_param, handle.process_group, handle.uses_sharded_strategy
+    return Fsdp1Unit(
+        [flat, *(flat._params or ()), *(flat._shared_params or ())],
+        group if is_sharded else None,
+        vars(module).get("_inter_node_pg") if is_sharded else group,
+        any(extension is not None for extension in flat._param_extensions),
+    )
 
 
 def enclosing_zero_group() -> ProcessGroup | None:

@@ -83,6 +83,11 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
             self._check_group(group)
         # Optimizer.__init__ would add the groups again. This sets up its hooks and nothing else.
         Optimizer.__setstate__(self, {})
+        # If the optimizer starts with state, as Adagrad does, no dummy step will create masters to load into.
+        with self._without_master_keys():
+            for param in params_of(self):
+                if self.state.get(param) and param.requires_grad and not param.is_meta:
+                    self._current_master(param)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

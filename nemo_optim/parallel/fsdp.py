@@ -26,6 +26,7 @@ from nemo_optim.parallel.model import (
     group_size,
     is_distributed,
     is_expert,
+    megatron_state,
 )
 from nemo_optim.torch_internals import dtensor_specs, fsdp1_units, has_fsdp1_params, local_tensors
 
@@ -53,14 +54,11 @@ class ShardPlan:
     has_fsdp1: bool
 
     def scope(self, params: list[Tensor]) -> NormScope:
-        unique = (self.outer or _NoTensorRanks()).unique(params)
+        unique = (
+            self.outer.unique(params) if self.outer else [not getattr(p, "shared", False) for p in params]
+        )
         counted = [u and key not in self.uncounted for u, key in zip(unique, map(id, params), strict=True)]
         return NormScope(counted, self.groups)
-
-
-class _NoTensorRanks(ModelParallelism):
-    def unique(self, params: list[Tensor]) -> list[bool]:
-        return [not getattr(param, "shared", False) for param in params]
 
 
 _plans: WeakKeyDictionary[Optimizer, ShardPlan] = WeakKeyDictionary()
@@ -106,7 +104,7 @@ def _make_plan(signature: object, params: list[Tensor], model: ModelParallelism)
     if len(groups) > 1 and math.prod(map(group_size, groups)) == dist.get_world_size():
         groups = [dist.group.WORLD]
     # Given only model_parallel_group, and no sign of Megatron's layers, its other ranks are pipeline stages.
-    named = model.tensor_ranks() is not model.model_group
+    named = model.tensor_group is not None or megatron_state() is not None
     marked = any(getattr(param, "tensor_model_parallel", False) for param in params)
     outer = model if (named or marked) and not group_members(model.tensor_ranks()) <= ranks else None
     return ShardPlan(signature, uncounted, groups, outer, has_fsdp1_params(params))
@@ -114,7 +112,7 @@ def _make_plan(signature: object, params: list[Tensor], model: ModelParallelism)
 
 def _layouts(params: list[Tensor]) -> dict[int, _Layout]:
     """Return the layout of each sharded parameter, by its id."""
-    units = {id(p): unit for unit in fsdp1_units() for p in unit.params} if has_fsdp1_params(params) else {}
+    units = fsdp1_units(params) if has_fsdp1_params(params) else {}
     layouts, known = {}, {}
     for param, spec in zip(params, dtensor_specs(params), strict=True):
         if spec is not None:

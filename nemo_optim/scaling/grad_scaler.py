@@ -241,7 +241,9 @@ class GradScaler(torch.amp.GradScaler):
         grads = grads_of(optimizer)
         if is_ours(optimizer):  # Its step makes the ranks agree.
             return {found_inf.device: grads.unscale(inv_scale).to(found_inf)}
-        if not has_sharded_params(params_of(optimizer)):
+        params = params_of(optimizer)
+        fp16 = (param.grad is not None and param.grad.dtype == torch.float16 for param in params)
+        if not has_sharded_params(params) or (not allow_fp16 and any(fp16)):  # which torch refuses
             return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
         overflowed = ~grads.norm(LossScale(inv_scale.to(grads.device))).isfinite()  # in any rank's shard
         grads.rescale(inv_scale)

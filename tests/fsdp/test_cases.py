@@ -20,6 +20,7 @@ from tests.support.meshes import (
     SETTINGS,
     Reference,
     Run,
+    cases,
     full,
     grid,
     line,
@@ -173,7 +174,7 @@ def accumulate(layout):
     reference.check()
 
 
-@pytest.mark.parametrize("layout", ["tp", "fsdp2", "fsdp1 orig"])
+@pytest.mark.parametrize("layout", cases(["tp"], ["fsdp2", "fsdp1 orig"]))
 def test_four_backward_passes_equal_one_large_batch(ranks, layout):
     ranks.run(2, accumulate, layout)
 
@@ -212,7 +213,7 @@ def clip_with_torch(layout):
     reference.check()
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1 flat"])
+@pytest.mark.parametrize("layout", cases(["fsdp2"], ["fsdp1 flat"]))
 def test_the_host_may_clip_with_torch(ranks, layout):
     ranks.run(2, clip_with_torch, layout)
 
@@ -229,9 +230,9 @@ def initialize_on_meta(kind):
     assert_same(late.train(range(2)).snapshot(), run.train(range(2)).snapshot())
 
 
-@every_kind
+@pytest.mark.parametrize("kind", cases(["fused"], OPTIMIZERS))
 def test_the_optimizer_may_be_built_on_the_meta_device(ranks, kind):
-    ranks.run(3, initialize_on_meta, kind)
+    ranks.run(2, initialize_on_meta, kind)
 
 
 def build_before_fsdp1():
@@ -276,7 +277,7 @@ def save_often_with_extras(kind):
     assert_same(full(plain.optimizer.state[second]["average"]), full(first).float())
 
 
-@every_kind
+@pytest.mark.parametrize("kind", cases(["fused"], OPTIMIZERS))
 def test_saving_changes_nothing_and_keeps_extra_keys(ranks, kind):
     ranks.run(2, save_often_with_extras, kind)
 

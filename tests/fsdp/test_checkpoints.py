@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import product
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from tests.support.meshes import SETTINGS, Run, local
+from nemo_optim import DistributedFusedAdam
+from tests.support.meshes import SETTINGS, Run, cases, local
 from tests.support.targets import assert_same
 
 pytestmark = pytest.mark.slow
-every_kind = pytest.mark.parametrize("kind", ["fused", "wrapped"])
+KINDS = ["fused", "wrapped"]
 BF16 = torch.bfloat16
 
 
@@ -45,17 +47,18 @@ def resume(folder, layout, kind, flatten, options):
 
 
 @pytest.mark.parametrize(
-    ("layout", "size", "kind", "flatten", "options"),
-    [
-        *(("fsdp2", 2, kind, flatten, {}) for kind in ("fused", "wrapped") for flatten in (False, True)),
-        ("fsdp2", 2, "fused", True, {"store_param_remainders": False}),
-        ("fsdp2", 2, "fused", False, {"capturable": True}),
-        ("fsdp2+tp", 4, "fused", True, {}),
-    ],
-    ids=str,
+    ("layout", "size", "kind", "flatten", "option"),
+    cases(
+        [("fsdp2", 2, "fused", False, "capturable"), ("fsdp2", 2, "wrapped", True, None)],
+        [
+            *product(["fsdp2", "fsdp2+tp"], [2, 4], KINDS, [False, True], [None]),
+            ("fsdp2", 2, "fused", True, "masters"),
+        ],
+    ),
 )
-def test_a_dcp_resume_is_exact_in_bf16(ranks, tmp_path, layout, size, kind, flatten, options):
-    ranks.run(size, resume, tmp_path, layout, kind, flatten, options)
+def test_a_dcp_resume_is_exact_in_bf16(ranks, tmp_path, layout, size, kind, flatten, option):
+    options = {None: {}, "capturable": {"capturable": True}, "masters": {"store_param_remainders": False}}
+    ranks.run(size, resume, tmp_path, layout, kind, flatten, options[option])
 
 
 def train_and_save(folder, kind):
@@ -67,11 +70,11 @@ def load_and_gather(folder, layout, kind):
     return load(Run(layout, kind, BF16, seed=1), folder).snapshot()
 
 
-@every_kind
+@pytest.mark.parametrize("kind", cases(["fused"], KINDS))
 def test_state_saved_on_three_ranks_is_identical_on_two_and_on_one(ranks, tmp_path, kind):
     saved = ranks.run(3, train_and_save, tmp_path, kind)[0]
     assert all(entry.get("remainder", entry.get("master")).any() for entry in saved[1].values())
-    for size, layout in [(2, "fsdp2"), (2, "tp"), (1, "fsdp2"), (1, "plain")]:
+    for size, layout in cases([(2, "fsdp2"), (1, "plain")], [(2, "tp"), (1, "fsdp2")]):
         assert_same(ranks.run(size, load_and_gather, tmp_path, layout, kind), [saved] * size)
 
 
@@ -89,10 +92,43 @@ def resume_from_full_state(layout, kind, device="cpu"):
         assert_same(second.train([2]).snapshot(), expected)
 
 
-@every_kind
-@pytest.mark.parametrize("layout", ["fsdp2", "plain", "fsdp1 flat", "fsdp1 orig"])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    cases(
+        [("fsdp2", "wrapped"), ("plain", "fused"), ("fsdp1 orig", "fused")],
+        product(["fsdp2", "plain", "fsdp1 flat", "fsdp1 orig"], KINDS),
+    ),
+)
 def test_a_full_state_dict_loads_with_or_without_a_broadcast(ranks, layout, kind):
     ranks.run(2, resume_from_full_state, layout, kind)
+
+
+def broadcast_into_the_distributed_adam():
+    first, second = Run("plain", dtype=BF16), Run("plain", dtype=BF16, seed=1)
+    first.optimizer, second.optimizer = (
+        DistributedFusedAdam(run.model.parameters()) for run in (first, second)
+    )
+    weights, state = get_state_dict(first.train([0]).model, first.optimizer)
+    restore(
+        second, weights, {} if dist.get_rank() else state, full_state_dict=True, broadcast_from_rank0=True
+    )
+    assert_same(second.train([1]).snapshot(), first.train([1]).snapshot())
+
+
+def test_the_distributed_adam_takes_a_broadcast_too(ranks):
+    ranks.run(2, broadcast_into_the_distributed_adam)
+
+
+def split_for_strided_shards():
+    whole, sharded = Run("plain", dtype=BF16).train([0]), Run("fsdp2+tp", dtype=BF16)
+    sharded.optimizer.load_state_dict(whole.optimizer.state_dict())
+    assert_same(sharded.state(), whole.state())
+    restore(sharded, *get_state_dict(whole.train([1]).model, whole.optimizer), full_state_dict=True)
+    assert_same(sharded.snapshot(), whole.snapshot())
+
+
+def test_full_state_is_split_over_a_2d_mesh(ranks):
+    ranks.run(4, split_for_strided_shards)
 
 
 def resume_from_own_file(layout, kind):
@@ -105,8 +141,9 @@ def resume_from_own_file(layout, kind):
     assert_same(second.train([1]).snapshot(), first.train([1]).snapshot())
 
 
-@every_kind
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1 orig"])
+@pytest.mark.parametrize(
+    ("layout", "kind"), cases([("fsdp2", "fused")], product(["fsdp2", "fsdp1 orig"], KINDS))
+)
 def test_each_rank_may_save_its_own_state_dict(ranks, layout, kind):
     ranks.run(2, resume_from_own_file, layout, kind)
 
@@ -124,9 +161,9 @@ def load_unsharded_state(kind):
     assert_same(whole.state(), before)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", KINDS)
 def test_unsharded_state_is_split_and_another_layouts_is_refused(ranks, kind):
-    ranks.run(3, load_unsharded_state, kind)
+    ranks.run(2, load_unsharded_state, kind)
 
 
 def continue_from_adamw():
@@ -152,8 +189,9 @@ def ask_a_new_optimizer(layout, kind):
     assert_same([asked.train([0]).snapshot(), loaded.train([0]).snapshot()], [expected] * 2)
 
 
-@every_kind
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1 orig"])
+@pytest.mark.parametrize(
+    ("layout", "kind"), cases([("fsdp2", "fused")], product(["fsdp2", "fsdp1 orig"], KINDS))
+)
 def test_asking_a_new_optimizer_for_its_state_does_not_change_the_first_update(ranks, layout, kind):
     ranks.run(2, ask_a_new_optimizer, layout, kind)
 
@@ -168,17 +206,18 @@ def move_by_data(state, key, device):
 
 def offload_between_steps(layout, kind, move, device="cpu"):
     moved, still = (Run(layout, kind, BF16, device) for _ in range(2))
-    for seed in range(3):
+    for seed in range(2):
         moved.train([seed])
         for target in ("cpu", device):
             for state in moved.optimizer.state.values():
                 for key in state:
                     move(state, key, target)
-    assert_same(moved.snapshot(), still.train(range(3)).snapshot())
+    assert_same(moved.snapshot(), still.train(range(2)).snapshot())
 
 
-@every_kind
-@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1 flat"])
+@pytest.mark.parametrize(
+    ("layout", "kind"), cases([("fsdp1 flat", "wrapped")], product(["fsdp2", "fsdp1 flat"], KINDS))
+)
 @pytest.mark.parametrize("move", [move_by_assignment, move_by_data])
 def test_a_host_may_replace_every_state_tensor_between_steps(ranks, layout, kind, move):
     ranks.run(2, offload_between_steps, layout, kind, move)

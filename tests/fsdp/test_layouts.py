@@ -1,23 +1,47 @@
 """Every way of sharding a model gives one process's norms, moments and masters."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from tests.support.meshes import LAYOUTS, Reference, Run
+from tests.support.meshes import LAYOUTS, Reference, Run, cases
 from tests.support.targets import assert_same
 
 pytestmark = pytest.mark.slow
-ON_ANY_RANKS = ["fsdp2", "hsdp", "tp", "fsdp2+tp", "plain among", "offload", "fsdp1 flat", "fsdp1 orig"]
-CASES = [(layout, size) for size in (2, 3) for layout in ON_ANY_RANKS]
-CASES += [(layout, 4) for layout in LAYOUTS if layout not in ("plain", "fsdp1 offload")]
+SETUPS = {
+    "fp32": ("fused", torch.float32),
+    "bf16": ("fused", torch.bfloat16),
+    "wrapped fp32": ("wrapped", torch.float32),
+    "wrapped bf16": ("wrapped", torch.bfloat16),
+}
+SHARDED = [layout for layout in LAYOUTS if layout not in ("plain", "fsdp1 offload")]  # which needs a GPU
+CASES = cases(
+    [
+        ("fsdp2", 2, "fp32"),
+        ("fsdp2", 3, "wrapped bf16"),
+        ("hsdp", 4, "fp32"),
+        ("tp", 3, "fp32"),
+        ("fsdp2+tp", 4, "bf16"),
+        ("crossing", 4, "fp32"),
+        ("two meshes", 4, "fp32"),
+        ("plain among", 2, "wrapped fp32"),
+        ("fsdp1 flat", 3, "bf16"),
+        ("fsdp1 orig", 2, "fp32"),
+        ("fsdp1 hybrid", 4, "fp32"),
+        ("fsdp1 no shard", 2, "fp32"),
+        ("fsdp1 ignored", 2, "fp32"),
+    ],
+    ((layout, size, setup) for size, layout, setup in product((2, 3, 4), SHARDED, SETUPS)),
+)
 
 
 def follow_one_process(layout, kind, dtype, device="cpu"):
     """Two clipped steps, and between them one with an inf on the last rank and one with it on the first."""
     run = Run(layout, kind, dtype, device)
-    reference, exact = Reference(run), dtype == torch.float32 and layout != "bf16 compute"
+    reference, exact = Reference(run), dtype == torch.float32 and "bf16" not in layout
     for seed, poisoned in enumerate([None, -1, 0, None]):
         run.loss(seed).backward()
         if poisoned is None:
@@ -39,13 +63,6 @@ def follow_one_process(layout, kind, dtype, device="cpu"):
     return run.optimizer.backend
 
 
-def follow_with_each_optimizer(layout):
-    follow_one_process(layout, "fused", torch.float32)
-    follow_one_process(layout, "fused", torch.bfloat16)
-    if dist.get_world_size() != 2:
-        follow_one_process(layout, "wrapped", torch.bfloat16)
-
-
-@pytest.mark.parametrize(("layout", "size"), CASES)
-def test_a_layout_follows_one_process(ranks, layout, size):
-    ranks.run(size, follow_with_each_optimizer, layout)
+@pytest.mark.parametrize(("layout", "size", "setup"), CASES)
+def test_a_layout_follows_one_process(ranks, layout, size, setup):
+    ranks.run(size, follow_one_process, layout, *SETUPS[setup])

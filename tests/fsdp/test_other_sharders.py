@@ -56,10 +56,12 @@ def refuse_combinations():
     with pytest.raises(ValueError, match="Use MegatronFusedAdam"):
         early.step()
 
-    model, _ = LAYOUTS["fsdp1 flat"](net(), "cpu")
+    first = OPTIMIZERS["fused"]((seen := LAYOUTS["fsdp1 flat"](net(), "cpu")[0]).block.parameters())
+    hidden, _ = LAYOUTS["fsdp1 flat"](net(), "cpu")
     gc.freeze()
+    first.add_param_group({"params": next(seen.parameters())})
     with pytest.raises(ValueError, match=r"before any call of gc\.freeze"):
-        OPTIMIZERS["fused"](model.parameters())
+        OPTIMIZERS["fused"](hidden.parameters())
 
 
 def test_what_cannot_work_is_refused_by_name(ranks):

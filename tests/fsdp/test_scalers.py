@@ -2,13 +2,14 @@
 
 import warnings
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from nemo_optim import AccumulatingGradScaler, GradScaler
-from tests.support.meshes import OPTIMIZERS, SETTINGS, Reference, Run, full, shard, shards, within_1e5
+from tests.support.meshes import OPTIMIZERS, SETTINGS, Reference, Run, cases, full, shard, shards, within_1e5
 
 pytestmark = pytest.mark.slow
 SCALERS = {"ours": GradScaler, "torch": torch.amp.GradScaler, "sharded": ShardedGradScaler}
@@ -49,15 +50,15 @@ def with_and_without_unscaling(layout, kind, name):
 
 @pytest.mark.parametrize(
     ("layout", "kind", "name"),
-    [
-        *((layout, "fused", name) for layout in ("fsdp2", "fsdp1 orig") for name in SCALERS),
-        ("tp", "fused", "ours"),
-        ("fsdp2", "wrapped", "ours"),
-        ("fsdp1 flat", "wrapped", "sharded"),
-        ("fsdp1 flat", "adamw", "ours"),
-        ("fsdp2", "fused adamw", "ours"),
-        ("plain among", "adamw", "ours"),
-    ],
+    cases(
+        [("fsdp2", "fused", "torch"), ("fsdp1 orig", "wrapped", "sharded"), ("fsdp1 flat", "adamw", "ours")],
+        [
+            *product(["fsdp2", "fsdp1 orig", "fsdp1 flat"], OPTIMIZERS, SCALERS),
+            ("tp", "fused", "ours"),
+            ("fsdp2", "fused adamw", "ours"),
+            ("plain among", "adamw", "ours"),
+        ],
+    ),
 )
 def test_all_ranks_skip_and_back_off(ranks, layout, kind, name):
     ranks.run(2, with_and_without_unscaling, layout, kind, name)
@@ -78,8 +79,10 @@ def accumulate_windows(layout, kind):
     reference.check()
 
 
-@pytest.mark.parametrize("kind", ["fused", "adamw"])
-@pytest.mark.parametrize("layout", ["fsdp2", "tp", "fsdp1 flat"])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    cases([("fsdp2", "fused"), ("tp", "adamw")], product(["fsdp2", "tp", "fsdp1 flat"], ["fused", "adamw"])),
+)
 def test_an_overflow_on_one_rank_discards_every_ranks_window(ranks, layout, kind):
     ranks.run(2, accumulate_windows, layout, kind)
 
@@ -98,6 +101,8 @@ def step_on_odd_gradients(kind):
     scaler.step(optimizer), scaler.update(), scaler.step(optimizer)
     with pytest.warns(RuntimeWarning, match="at its floor"):
         scaler.update()
+    with pytest.raises(ValueError, match="unscale FP16"):  # as for unsharded ones
+        scaler.step(torch.optim.SGD([param]))
     assert (scaler.get_scale(), float(optimizer.state[param]["step"])) == (1, 3)
 
 

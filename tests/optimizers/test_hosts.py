@@ -84,6 +84,7 @@ BUILDERS = {
     "fused": partial(MegatronFusedAdam, weight_decay=0.1, adam_w_mode=False),
     "capturable": partial(MegatronFusedAdam, capturable=True),
     "adam": wrapped(torch.optim.Adam),
+    "adagrad": wrapped(torch.optim.Adagrad),
     "nadam": wrapped(torch.optim.NAdam),
     "sgd": wrapped(torch.optim.SGD, momentum=0.9, dampening=0.5),
 }
@@ -96,6 +97,7 @@ def test_asking_a_new_optimizer_for_its_state_does_not_change_the_first_update(k
     asked, loaded, untouched = optimizers = [BUILDERS[kind](model.parameters()) for model in models]
     state = get_optimizer_state_dict(models[0], asked)
     assert state["state"].keys() == {"weight", "bias"}
+    assert all(entry.keys() & {"master", "remainder"} for entry in state["state"].values())
     assert not asked.last_step.skipped
     set_optimizer_state_dict(models[1], loaded, copy.deepcopy(state))
     for model, optimizer in zip(models, optimizers, strict=True):

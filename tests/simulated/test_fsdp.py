@@ -7,7 +7,7 @@ from nemo_optim import GradScaler
 from tests.fsdp import test_checkpoints as checkpoints
 from tests.fsdp.test_layouts import follow_one_process
 from tests.fsdp.test_scalers import overflow_on_one_rank
-from tests.support.meshes import Run
+from tests.support.meshes import Run, cases
 from tests.support.simulated_cuda import current
 
 pytestmark = pytest.mark.simulated
@@ -15,14 +15,16 @@ pytestmark = pytest.mark.simulated
 
 @pytest.mark.parametrize(
     ("layout", "kind", "backend"),
-    [
-        ("fsdp2", "fused", "triton"),
-        ("fsdp2", "wrapped", "triton"),
-        ("tp", "fused", "triton"),
-        ("fsdp1 orig", "fused", "triton"),
-        ("offload", "fused", "numba"),
-        ("fsdp1 offload", "fused", "numba"),
-    ],
+    cases(
+        [("fsdp2", "fused", "triton")],
+        [
+            ("fsdp2", "wrapped", "triton"),
+            ("tp", "fused", "triton"),
+            ("fsdp1 orig", "fused", "triton"),
+            ("offload", "fused", "numba"),
+            ("fsdp1 offload", "fused", "numba"),
+        ],
+    ),
 )
 def test_a_layout_follows_one_process(ranks, layout, kind, backend):
     results = ranks.run_on_simulated_cuda(2, follow_one_process, layout, kind, torch.bfloat16, "cuda")
@@ -50,15 +52,15 @@ def test_the_scaler_on_the_device_serves_offloaded_gradients(ranks):
 
 @pytest.mark.parametrize(
     ("layout", "move"),
-    [
-        ("fsdp2", checkpoints.move_by_assignment),
-        ("fsdp2", checkpoints.move_by_data),
-        ("fsdp1 flat", checkpoints.move_by_data),
-    ],
+    cases(
+        [("fsdp1 flat", checkpoints.move_by_data)],
+        [("fsdp2", checkpoints.move_by_assignment), ("fsdp2", checkpoints.move_by_data)],
+    ),
 )
 def test_a_host_moves_the_state_to_the_cpu_and_back(ranks, layout, move):
     ranks.run_on_simulated_cuda(2, checkpoints.offload_between_steps, layout, "fused", move, "cuda")
 
 
-def test_a_full_state_dict_is_broadcast(ranks):
-    ranks.run_on_simulated_cuda(2, checkpoints.resume_from_full_state, "fsdp2", "fused", "cuda")
+@pytest.mark.parametrize("layout", cases(["plain"], ["fsdp2"]))
+def test_a_full_state_dict_is_broadcast(ranks, layout):
+    ranks.run_on_simulated_cuda(2, checkpoints.resume_from_full_state, layout, "fused", "cuda")

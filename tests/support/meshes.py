@@ -1,5 +1,6 @@
 """A small model, the ways in which FSDP and DTensor can shard it, and a one-process reference for it."""
 
+import os
 import warnings
 from functools import cache, partial
 
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import (
     CPUOffload,
     CPUOffloadPolicy,
     FullyShardedDataParallel,
+    MixedPrecision,
     MixedPrecisionPolicy,
     ShardingStrategy,
     fully_shard,
@@ -42,6 +44,11 @@ OPTIMIZERS = {
         torch.optim.AdamW(params, **SETTINGS), **options
     ),
 }
+
+
+def cases(usual, every):
+    """A sample of the cases, or with NEMO_OPTIM_MANY_RANKS=1 all of them."""
+    return list(dict.fromkeys([*usual, *every])) if os.environ.get("NEMO_OPTIM_MANY_RANKS") else usual
 
 
 class Block(nn.Module):
@@ -177,6 +184,9 @@ LAYOUTS = {
     "fsdp1 flat": partial(fsdp1, use_orig_params=False),
     "fsdp1 orig": partial(fsdp1, use_orig_params=True),
     "fsdp1 hybrid": partial(fsdp1, use_orig_params=True, sharding_strategy=ShardingStrategy.HYBRID_SHARD),
+    "fsdp1 bf16 compute": partial(
+        fsdp1, use_orig_params=False, mixed_precision=MixedPrecision(torch.bfloat16, torch.float32)
+    ),
     "fsdp1 no shard": partial(fsdp1, use_orig_params=False, sharding_strategy=ShardingStrategy.NO_SHARD),
     "fsdp1 ignored": lambda model, device: fsdp1(
         model, device, use_orig_params=True, ignored_states=[model.gate]

@@ -10,7 +10,6 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from datetime import timedelta
 from itertools import repeat
-from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -140,15 +139,7 @@ def _describe_fsdp1(module: Any) -> Fsdp1Unit:
 
 def enclosing_zero_group() -> ProcessGroup | None:
     """Return the group of the `ZeroRedundancyOptimizer` that is building its local optimizer, if one is."""
-    frame = _calling_frame("torch.distributed.optim.zero_redundancy_optimizer")
-    return frame and frame.f_locals["self"].process_group
-
-
-def called_by_state_dict_helper() -> bool:
-    """Whether the caller is torch's `get_state_dict`, `set_state_dict` or one of their relatives."""
-    return _calling_frame("torch.distributed.checkpoint.state_dict") is not None
-
-
-def _calling_frame(module: str) -> FrameType | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((frame for frame in frames if frame.f_globals.get("__name__") == module), None)
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
+            return frame.f_locals["self"].process_group
+    return None

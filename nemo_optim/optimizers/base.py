@@ -27,7 +27,7 @@ from nemo_optim.parallel.fsdp import has_sharded_params, shard_plan
 from nemo_optim.parallel.model import default_data_group
 from nemo_optim.parallel.reduce_scatter import check_fully_reduced
 from nemo_optim.scaling import amp
-from nemo_optim.torch_internals import called_by_state_dict_helper, disable_dynamo, has_fsdp1_params
+from nemo_optim.torch_internals import disable_dynamo, has_fsdp1_params
 
 
 class StateShard(NamedTuple):
@@ -162,7 +162,7 @@ class ClippingOptimizer(Optimizer):
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         state_dict: dict[str, Any] = save() | {"format_version": FORMAT_VERSION}
-        if called_by_state_dict_helper() or has_sharded_params(params_of(self)):
+        if has_sharded_params(params_of(self)):
             state_dict["state"] = widen_remainders(state_dict["state"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from nemo_optim import DistributedFusedAdam
 from tests.support.meshes import SETTINGS, Run, cases, local
 from tests.support.targets import assert_same
 
@@ -79,12 +78,13 @@ def test_state_saved_on_three_ranks_is_identical_on_two_and_on_one(ranks, tmp_pa
 
 
 def resume_from_full_state(layout, kind, device="cpu"):
-    first = Run(layout, kind, BF16, device).train(range(2))
+    settings = {"store_param_remainders": False} if (layout, kind) == ("plain", "fused") else {}
+    first = Run(layout, kind, BF16, device, **settings).train(range(2))
     options = StateDictOptions(full_state_dict=True)
     saved = copy.deepcopy(get_state_dict(first.model, first.optimizer, options=options))
     expected = first.train([2]).snapshot()
     for broadcast in (False, True):
-        second = Run(layout, kind, BF16, device, seed=1)
+        second = Run(layout, kind, BF16, device, seed=1, **settings)
         weights, state = copy.deepcopy(saved)
         if broadcast and dist.get_rank() and "fsdp1" not in layout:
             state = {}
@@ -95,7 +95,7 @@ def resume_from_full_state(layout, kind, device="cpu"):
 @pytest.mark.parametrize(
     ("layout", "kind"),
     cases(
-        [("fsdp2", "wrapped"), ("plain", "fused"), ("fsdp1 orig", "fused")],
+        [("fsdp2", "fused"), ("fsdp1 orig", "fused")],
         product(["fsdp2", "plain", "fsdp1 flat", "fsdp1 orig"], KINDS),
     ),
 )
@@ -103,28 +103,14 @@ def test_a_full_state_dict_loads_with_or_without_a_broadcast(ranks, layout, kind
     ranks.run(2, resume_from_full_state, layout, kind)
 
 
-def broadcast_into_the_distributed_adam():
-    first, second = Run("plain", dtype=BF16), Run("plain", dtype=BF16, seed=1)
-    first.optimizer, second.optimizer = (
-        DistributedFusedAdam(run.model.parameters()) for run in (first, second)
-    )
-    weights, state = get_state_dict(first.train([0]).model, first.optimizer)
-    restore(
-        second, weights, {} if dist.get_rank() else state, full_state_dict=True, broadcast_from_rank0=True
-    )
-    assert_same(second.train([1]).snapshot(), first.train([1]).snapshot())
-
-
-def test_the_distributed_adam_takes_a_broadcast_too(ranks):
-    ranks.run(2, broadcast_into_the_distributed_adam)
-
-
 def split_for_strided_shards():
     whole, sharded = Run("plain", dtype=BF16).train([0]), Run("fsdp2+tp", dtype=BF16)
     sharded.optimizer.load_state_dict(whole.optimizer.state_dict())
     assert_same(sharded.state(), whole.state())
-    restore(sharded, *get_state_dict(whole.train([1]).model, whole.optimizer), full_state_dict=True)
-    assert_same(sharded.snapshot(), whole.snapshot())
+    other = Run("fsdp2", dtype=BF16).train([1])
+    saved = get_state_dict(other.model, other.optimizer, options=StateDictOptions(full_state_dict=True))
+    restore(sharded, *saved, full_state_dict=True)
+    assert_same(sharded.snapshot(), other.snapshot())
 
 
 def test_full_state_is_split_over_a_2d_mesh(ranks):

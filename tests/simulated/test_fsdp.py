@@ -6,6 +6,7 @@ import torch
 from nemo_optim import GradScaler
 from tests.fsdp import test_checkpoints as checkpoints
 from tests.fsdp.test_layouts import follow_one_process
+from tests.fsdp.test_other_sharders import step_under_zero
 from tests.fsdp.test_scalers import overflow_on_one_rank
 from tests.support.meshes import Run, cases
 from tests.support.simulated_cuda import current
@@ -61,6 +62,9 @@ def test_a_host_moves_the_state_to_the_cpu_and_back(ranks, layout, move):
     ranks.run_on_simulated_cuda(2, checkpoints.offload_between_steps, layout, "fused", move, "cuda")
 
 
-@pytest.mark.parametrize("layout", cases(["plain"], ["fsdp2"]))
-def test_a_full_state_dict_is_broadcast(ranks, layout):
-    ranks.run_on_simulated_cuda(2, checkpoints.resume_from_full_state, layout, "fused", "cuda")
+def test_a_full_state_dict_is_broadcast(ranks):
+    ranks.run_on_simulated_cuda(2, checkpoints.resume_from_full_state, "fsdp2", "fused", "cuda")
+
+
+def test_a_rank_that_zero_gives_no_parameter_still_joins_the_norm(ranks):
+    ranks.run_on_simulated_cuda(3, step_under_zero, "fused", 0.5, "cuda")

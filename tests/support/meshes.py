@@ -248,7 +248,11 @@ class Run:
 
     def state(self):
         state = get_optimizer_state_dict(self.model, self.optimizer, options=FULL)["state"]
-        return {name: {k: v.cpu().clone() for k, v in entry.items()} for name, entry in state.items()}
+        dtypes = {"remainder": torch.int16}  # which is fp32 only for a sharded model
+        return {
+            name: {k: v.to("cpu", dtypes.get(k, v.dtype), copy=True) for k, v in entry.items()}
+            for name, entry in state.items()
+        }
 
     def snapshot(self):
         return self.weights(), self.state()

@@ -64,7 +64,7 @@ class ShardPlan:
 _plans: WeakKeyDictionary[Optimizer, ShardPlan] = WeakKeyDictionary()
 
 
-def has_sharded_params(params: list[Tensor]) -> bool:
+def has_sharded_params(params: list[Any]) -> bool:
     """Whether any of these is a DTensor, or is managed by FSDP1."""
     if not is_distributed():
         return False

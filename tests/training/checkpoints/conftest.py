@@ -2,6 +2,14 @@ import pytest
 
 
 @pytest.fixture
+def no_plot(monkeypatch):
+    """Skips the drawing, which takes a third of a very short run's time."""
+    from nemo_optim.training.reporting import plot
+
+    monkeypatch.setattr(plot, "draw", lambda *_: None)
+
+
+@pytest.fixture
 def job(train, tmp_path):
     """`job(...)` runs six steps in one folder, saving at every second."""
     from tests.training.checkpoints.jobs import write_text  # the GPU tests must collect without Hydra

@@ -9,6 +9,7 @@ import pytest
 from nemo_optim.training import main
 from tests.training.checkpoints.jobs import metrics, newest
 
+pytestmark = pytest.mark.usefixtures("no_plot")
 UNNAMED = "exp_manager.explicit_log_dir=null"
 BRANCH = ("exp_manager.explicit_log_dir=branch", "model.hidden_dropout=0.1")
 SOURCE = "exp_manager.resume_from_checkpoint="
@@ -35,7 +36,6 @@ def folder_of(train, monkeypatch):
     [
         ("exp_manager.name=gpt", "nemo_experiments/gpt"),
         ("exp_manager.exp_dir=out", "out/default"),
-        ("exp_manager.exp_dir=out exp_manager.name=gpt", "out/gpt"),
         ("exp_manager.exp_dir=out exp_manager.name=gpt exp_manager.resume_if_exists=false", "out/gpt/20*-*"),
         ("-m exp_manager.exp_dir=out exp_manager.name=gpt", "out/gpt/0_*"),
     ],

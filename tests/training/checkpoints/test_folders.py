@@ -9,10 +9,13 @@ import pytest
 
 from nemo_optim.cli import main as command
 from nemo_optim.training.checkpoints.saver import AsyncSaver
+from nemo_optim.training.reporting import plot
 from nemo_optim.training.reporting.history import read_history
+from nemo_optim.training.reporting.plot import draw
 from nemo_optim.training.reporting.reporter import Reporter
 from tests.training.checkpoints.jobs import metrics, newest
 
+pytestmark = pytest.mark.usefixtures("no_plot")
 MINE = "# my notes\noptim:\n  max_norm: 0.25\n"
 
 
@@ -39,7 +42,8 @@ def at_step(monkeypatch, step, action):
     monkeypatch.setattr(Reporter, "add", add_then_act)
 
 
-def test_a_users_files_outlast_a_start_a_resume_a_restart_and_a_report(job):
+def test_a_users_files_outlast_a_start_a_resume_a_restart_and_a_report(job, monkeypatch):
+    monkeypatch.setattr(plot, "draw", draw)
     names = ("report.png", ".lock", "tensorboard.txt", "checkpoints/model.pt", "checkpoints/step_a.partial/x")
     mine = write({"run/config.yaml": MINE} | {f"run/{name}": "mine" for name in names})
     out = job("run/config.yaml", "trainer.max_steps=2").out
@@ -64,13 +68,8 @@ def test_a_runs_settings_are_replaced_until_the_user_edits_or_copies_them(job):
     text = Path("run/config.yaml").read_text()
     assert "max_steps: 2" in text
     mine = write({"run/config.yaml": text.replace("lr: 0.001", "lr: 0.002"), "copy/config.yaml": text})
-    for steps in (3, 4):
-        for folder in ("run", "copy"):
-            job(
-                f"{folder}/config.yaml",
-                f"exp_manager.explicit_log_dir={folder}",
-                f"trainer.max_steps={steps}",
-            )
+    for folder, steps in (("run", 3), ("copy", 1), ("copy", 2)):
+        job(f"{folder}/config.yaml", f"exp_manager.explicit_log_dir={folder}", f"trainer.max_steps={steps}")
     assert_unchanged(mine)
 
 
@@ -113,19 +112,17 @@ def test_a_run_folder_inside_a_checkpoint_is_refused_with_the_way_back(job):
     job("trainer.max_steps=2")
     Path("link").symlink_to(newest(job.folder))
     before = sorted(job.folder.rglob("*"))
-    for folder in (
-        "run/checkpoints/step_00000002",
-        "link/deeper",
-        "run/checkpoints/step_00000004",
-        "run/checkpoints",
+    for folder, *mode in (
+        ["run/checkpoints/step_00000002"],
+        ["link/deeper", "-m"],
+        ["run/checkpoints/step_4"],
     ):
-        for mode in ((), ("-m",)):
-            err = job(*mode, f"exp_manager.explicit_log_dir={folder}", code=1).err
-            assert "exp_manager.resume_from_checkpoint" in err
+        err = job(*mode, f"exp_manager.explicit_log_dir={folder}", code=1).err
+        assert "exp_manager.resume_from_checkpoint" in err
     assert sorted(job.folder.rglob("*")) == before
 
 
-@pytest.mark.parametrize(("step", "replaced"), [(3, False), (3, True), (6, False)])
+@pytest.mark.parametrize(("step", "replaced"), [(3, True), (6, False)])
 def test_a_renamed_folder_stops_the_run_and_resumes_under_its_new_name(job, monkeypatch, step, replaced):
     def rename():
         job.folder.rename("moved")

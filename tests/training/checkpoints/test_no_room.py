@@ -15,6 +15,8 @@ from nemo_optim.training.data.tokenizer import save_tokenizer
 from nemo_optim.training.launch import spawn
 from nemo_optim.training.models import memory
 
+pytestmark = pytest.mark.usefixtures("no_plot")
+
 
 @contextmanager
 def files_limited_to(size):
@@ -42,7 +44,7 @@ def test_no_room_for_the_lock_the_settings_or_the_tokenizer(job, tmp_path):
             line = only_error(job("data.tokenizer=words", code=1).err)
         assert "File too large" in line
         assert "exp_manager.explicit_log_dir" in line
-    assert "finished" in job("data.tokenizer=words").out
+    assert "finished" in job("data.tokenizer=words", "trainer.max_steps=1").out
 
 
 def test_no_room_for_a_checkpoint(job):

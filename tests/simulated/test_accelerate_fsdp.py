@@ -40,8 +40,10 @@ def fsdp_accelerator(plugin=None, **options):
 class Job(Run):
     """Accelerate's usual loop. Without the wrapper, the optimizer's own `max_norm` clips."""
 
-    def __init__(self, kind, wrapped=True, dtype=torch.float32, seed=0, **options):
+    def __init__(self, kind, wrapped=True, dtype=torch.float32, seed=0, model_first=False, **options):
         self.accelerator, model = fsdp_accelerator(**options), net(dtype, seed)
+        if model_first:
+            model = self.accelerator.prepare(model)
         self.device, self.data_group, self.wrapped = self.accelerator.device, dist.group.WORLD, wrapped
         self.optimizer = OPTIMIZERS[kind](model.parameters(), max_norm=0 if wrapped else MAX_NORM)
         outer = AcceleratedOptimizer(self.optimizer, self.accelerator) if wrapped else self.optimizer
@@ -85,14 +87,14 @@ def accumulate_clip_and_skip(kind, wrapped, options):
 @pytest.mark.parametrize(
     ("size", "kind", "wrapped", "options"),
     [
-        (2, "fused", True, {}),
+        (2, "fused", True, {"model_first": True}),
         (2, "wrapped", True, {"plugin": {"cpu_offload": True}}),
         (2, "fused", True, {"plugin": {"ignored_modules": "gate"}}),
         (4, "fused", True, {"dp_replicate_size": 2, "dp_shard_size": 2}),
         (2, "fused", False, {}),
         (2, "fused", False, {"plugin": {"fsdp_version": 1, "use_orig_params": True}}),
     ],
-    ids=["fsdp2", "offload", "ignored", "hsdp", "bare", "bare fsdp1"],
+    ids=["model first", "offload", "ignored", "hsdp", "bare", "bare fsdp1"],
 )
 def test_a_loop_follows_one_process(ranks, size, kind, wrapped, options):
     ranks.run_on_simulated_cuda(size, accumulate_clip_and_skip, kind, wrapped, options)

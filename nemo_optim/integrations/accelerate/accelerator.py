@@ -74,10 +74,11 @@ class _Accelerator(DataParallelBatches):
             fsdp.check_optimizer(self, wrapper.groups)
             self.prepare_optimizer(wrapper)
             _check_trainer(self, wrapper)
-        if self.is_fsdp2:
-            fsdp.check_prepared_together(self._wrappers, args)
-        prepared = super().prepare(*args, **kwargs)
-        for wrapper in ddp.wrappers(args) if self.is_fsdp2 else ():
+        if not self.is_fsdp2:
+            return super().prepare(*args, **kwargs)
+        with fsdp.preparing(self._wrappers, args):
+            prepared = super().prepare(*args, **kwargs)
+        for wrapper in ddp.wrappers(args):
             _check_trainer_under_fsdp(self, wrapper)
         return prepared
 

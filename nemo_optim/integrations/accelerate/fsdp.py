@@ -4,6 +4,8 @@ There, Accelerate shards the model, puts the new parameters into the optimizer a
 averages their gradients. So the wrapper only has to clip, scale and step.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
@@ -11,7 +13,7 @@ from torch.nn import Module
 
 from nemo_optim.integrations.accelerate.ddp import trains
 from nemo_optim.integrations.accelerate.groups import ProcessGroups
-from nemo_optim.optimizer_utils import params_of
+from nemo_optim.optimizer_utils import as_list, params_of
 from nemo_optim.parallel.fsdp import has_sharded_params
 
 _UNWRAPPED = "Or pass MegatronFusedAdam to accelerator.prepare without this wrapper"
@@ -63,12 +65,22 @@ def check_optimizer(accelerator: Accelerator, groups: ProcessGroups) -> None:
         )
 
 
-def check_prepared_together(wrappers: list[Any], args: tuple[Any, ...]) -> None:
-    """Refuse to shard a model without its optimizer, which would keep the old parameters."""
+@contextmanager
+def preparing(wrappers: list[Any], args: tuple[Any, ...]) -> Iterator[None]:
+    """Make sure that each wrapper has its model's current parameters once Accelerate has prepared `args`."""
+    models = [each for each in args if isinstance(each, Module)]
     absent = [wrapper for wrapper in wrappers if not any(wrapper is each for each in args)]
-    for params in (list(each.parameters()) for each in args if isinstance(each, Module)):
+    for params in (as_list(model.parameters()) for model in models):
         if not has_sharded_params(params) and any(trains(wrapper, params) for wrapper in absent):
             raise ValueError(
                 "Accelerate's FSDP2 mode would give this model new parameters, and its optimizer would train "
                 "nothing. Pass both to one call of accelerator.prepare, or build the optimizer after it"
             )
+    before = [(group, list(group["params"])) for wrapper in wrappers for group in wrapper.param_groups]
+    yield
+    # A model that was sharded already keeps its parameters. Accelerate still matches them by address, and so
+    # mixes up the empty shards.
+    current = {param for model in models for param in model.parameters()}
+    for group, params in before:
+        if current.issuperset(params):
+            group["params"] = params

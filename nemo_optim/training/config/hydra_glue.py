@@ -30,6 +30,7 @@ from nemo_optim.training.errors import ConfigError, file_errors, suggest
 # In a checkout this is a link to conf/ at the top; a wheel holds the files themselves.
 CONF = Path(__file__).resolve().parents[2] / "conf"
 SUFFIXES = (".yaml", ".yml")
+OPTIMIZER_NAME = "optim.name"
 
 
 def read_yaml(path: Path) -> tuple[dict[Any, Any], str]:
@@ -66,6 +67,7 @@ def set_up_hydra() -> None:
     OmegaConf.register_new_resolver("multiply", lambda x, y: x * y, replace=True)
     OmegaConf.register_new_resolver("sum", lambda x, y: x + y, replace=True)
     ConfigStore.instance().store(name="schema", node=Config)
+    ConfigStore.instance().repo.pop(OPTIMIZER_NAME, None)  # An earlier sweep may have made it a group.
     Plugins.instance()  # registers Hydra's own file source, which the next line replaces
     SourcesRegistry.instance().types["file"] = FileConfigSource
 

@@ -1,12 +1,13 @@
 """Supports `train.py my.yaml key=value`: the file overrides the defaults, and the command line the file."""
 
 from argparse import ArgumentParser
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from nemo_optim.training.config.hydra_glue import CONF, SUFFIXES, read_yaml
+from nemo_optim.training.config.hydra_glue import CONF, OPTIMIZER_NAME, SUFFIXES, read_yaml
 from nemo_optim.training.config.keys import flatten
 from nemo_optim.training.config.nemo.table import NoEffect, find_rule
 from nemo_optim.training.config.nemo.translation import translate
@@ -41,7 +42,12 @@ def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
         and ("=" not in argument or Path(argument).is_file())
     ]
     if not names:
-        return _choose_optimizer(translate({}, arguments)[1], None), set()
+        arguments = translate({}, arguments)[1]
+        if wanted := _wanted_optimizers(arguments, _DEFAULT_OPTIMIZER, ()):
+            arguments = [
+                f"optim={','.join(wanted)}" if _names_optimizer(word) else word for word in arguments
+            ]
+        return arguments, set()
     if len(names) > 1 or any(word.startswith(_OPTIONS_WITH_A_FILE) for word in arguments):
         raise ConfigError(f"{names[0]} is not the only file of settings on the command line. Give one.")
     path, rest = Path(names[0]).expanduser(), [word for word in arguments if word != names[0]]
@@ -55,14 +61,22 @@ def load_user_config(arguments: list[str]) -> tuple[list[str], set[str]]:
     settings = _nest(flat, path)
     if isinstance(optim := settings.get("optim"), dict) and _has_defaults(optim.get("name")):
         choices.setdefault("optim", optim["name"])
-    rest = _choose_optimizer(rest, choices)
+    # The arguments stay as they were typed, because the default run folder is named after them.
+    wanted, swept = _wanted_optimizers(rest, choices.get("optim", _DEFAULT_OPTIMIZER), flat), []
+    if len(wanted) == 1:
+        choices["optim"] = wanted[0]
+    elif wanted:
+        choices["optim"], swept = None, [_store_optimizers(wanted)]
+        rest = [word.lstrip("+") if _names_optimizer(word) else word for word in rest]
+        if isinstance(optim, dict):
+            optim.pop("name", None)
     _drop_overridden(settings, rest)
     if isinstance(optim, dict) and isinstance(sched := optim.get("sched"), dict) and "name" in sched:
         optim["sched"] = {"warmup_steps": None, "min_lr": None} | sched  # not the default schedule's
     # The schema admits no new block, so the one for NeMo's keys must be there before it.
     ConfigStore.instance().store(name="nemo_block", node={"nemo": {}})
     bases = ["nemo_block", "config"] if "nemo" in settings else ["config"]
-    defaults = [*bases, "_self_", *({f"override {group}": name} for group, name in choices.items())]
+    defaults = [*bases, *swept, "_self_", *({f"override {group}": name} for group, name in choices.items())]
     stored = f"file_{digest(names)}"  # The default run folder depends on this: the path, not the contents.
     ConfigStore.instance().store(name=stored, node={"defaults": defaults, **settings})
     return [f"--config-name={stored}", *rest], set(flatten(settings))
@@ -85,27 +99,37 @@ def _has_defaults(optimizer: Any) -> bool:
     return (CONF / "optim" / f"{optimizer}.yaml").is_file()
 
 
-def _choose_optimizer(arguments: list[str], choices: dict[str, str] | None) -> list[str]:
-    """Make `optim.name=...` bring that optimizer's defaults. `choices` are the file's, if there is a file.
+def _defaults_of(optimizer: str) -> dict[str, Any]:
+    return read_yaml(CONF / "optim" / f"{optimizer}.yaml")[0] if _has_defaults(optimizer) else {}
 
-    The arguments change only where they must, because the default run folder is named after them.
+
+def _names_optimizer(argument: str) -> bool:
+    return argument.lstrip("+").startswith(f"{OPTIMIZER_NAME}=")
+
+
+def _wanted_optimizers(arguments: list[str], current: str, in_file: Collection[str]) -> list[str]:
+    """List the optimizers whose defaults `optim.name=...` brings. Empty if those of `current` stay."""
+    overrides = [found for argument in arguments if (found := Override.parse(argument))]
+    naming = [found for found in overrides if _names_optimizer(str(found))]
+    if not naming or any(found.key == "optim" for found in overrides) or has_own_configs(arguments):
+        return []
+    wanted = [str(name) for name in naming[-1].values()]
+    if wanted == [current] or not all(map(_has_defaults, wanted)):
+        return []
+    # A command line that deletes the present optimizer's defaults by hand needs them to be there.
+    options = _defaults_of(current).keys() - set.intersection(*(set(_defaults_of(name)) for name in wanted))
+    defaults = {f"optim.{option}" for option in options} - set(in_file)
+    return [] if any(f"~{key}" in arguments for key in defaults) else wanted
+
+
+def _store_optimizers(names: list[str]) -> dict[str, str]:
+    """Make `optim.name` a config group, so that each job of a sweep gets its own optimizer's defaults.
+
+    Returns the group's entry for a defaults list.
     """
-    overrides = {argument: found for argument in arguments if (found := Override.parse(argument))}
-    naming = [argument for argument, found in overrides.items() if found.key == "optim.name" and found.text]
-    if not naming or any(found.key == "optim" for found in overrides.values()):
-        return arguments
-    wanted = [str(name) for name in overrides[naming[-1]].values()]
-    current = (choices or {}).get("optim", _DEFAULT_OPTIMIZER)
-    if wanted == [current] or not all(map(_has_defaults, wanted)) or has_own_configs(arguments):
-        return arguments
-    # A command line that deletes the present optimizer's options by hand needs them to be there.
-    options = read_yaml(CONF / "optim" / f"{current}.yaml")[0] if _has_defaults(current) else {}
-    if any(f"~optim.{option}" in arguments for option in options):
-        return arguments
-    if choices is not None and len(wanted) == 1:
-        choices["optim"] = wanted[0]
-        return arguments
-    return [f"optim={','.join(wanted)}" if word in naming else word for word in arguments]
+    for name in names:
+        ConfigStore.instance().store(name, _defaults_of(name), group=OPTIMIZER_NAME, package="optim")
+    return {OPTIMIZER_NAME: names[0]}
 
 
 def _drop_absent_folders(settings: dict[str, Any]) -> None:
@@ -150,7 +174,7 @@ def _drop_overridden(settings: dict[str, Any], arguments: list[str]) -> None:
                 settings[block].pop(name, None)
 
 
-def _take_choices(settings: dict[str, Any], path: Path) -> dict[str, str]:
+def _take_choices(settings: dict[str, Any], path: Path) -> dict[str, Any]:
     """Remove and return the file's config group choices: `model: tiny`, or the same under `defaults`."""
     choices = {group: settings.pop(group) for group in _GROUPS if isinstance(settings.get(group), str)}
     listed = settings.pop("defaults", [])

@@ -99,7 +99,7 @@ def test_a_launchers_value_is_asked_for_only_if_it_is_needed(job, refusal):
     [
         ("model.optim.lr=1e-4 optim.lr=0.0001", "optim.lr=1e-4"),
         ("model.optim.name=sgd model.optim.nesterov=true", "optim=sgd +optim.nesterov=true"),
-        ("optim.name=adamw", "optim=adamw"),
+        ("optim.name=adamw ~optim.eps", "optim=adamw ~optim.eps"),
         ("model.optim.name=fused_adam", ""),
         ("model.optim.sched=null ~model.optim.eps", "optim.sched=null ~optim.eps"),
         ("++model.native_amp_init_scale=4096", "scaler.init_scale=4096"),
@@ -111,6 +111,7 @@ def test_a_launchers_value_is_asked_for_only_if_it_is_needed(job, refusal):
         ("model.tokenizer={library:huggingface,type:a/b}", "data.tokenizer=a/b"),
         ("exp_manager.wandb_logger_kwargs.project=a", "+exp_manager.wandb_logger_kwargs.project=a"),
         ("exp_manager.checkpoint_callback_params.save_top_k=0", "checkpoint.keep=1"),
+        ("model.activations_checkpoint_granularity=selective", ""),
         ("model.resume_from_checkpoint=a", "exp_manager.resume_from_checkpoint=a"),
     ],
 )
@@ -177,6 +178,7 @@ def test_a_sweep_takes_nemos_keys(jobs):
         ("model.hysteresis=3 scaler.hysteresis=4", "", "model.hysteresis=3 means scaler.hysteresis=3"),
         ("model.data.splits_string=0,1", "", "model.data.splits_string=0,1 must give"),
         ("model.tokenizer.vocab_file=a", "", "model.tokenizer.merge_file go together"),
+        ("model.tokenizer={library:huggingface,type:a/b,vocab_file:v,merge_file:m}", "", "two tokenizers"),
         ("-m model.normalization=layernorm,rmsnorm", "", "add model.normalization=layernorm"),
         ("model.max_position_embeddings=8", "", "Use model.max_position_embeddings=64"),
         ("model.init_method_std=0", "", "model.init_method_std=0.0 must be a number above 0"),
@@ -238,6 +240,24 @@ def test_a_name_on_the_command_line_replaces_the_files_optimizer_and_keeps_the_f
     settings = job("optim.name=sgd", text="optim: {name: adamw, lr: 0.5}")
     assert (settings["optim.lr"], settings["optim.momentum"], "optim.betas" in settings) == (0.5, 0.9, False)
     assert load_user_config(["job.yaml", "optim.name=sgd"])[0][1:] == ["optim.name=sgd"]
+
+
+def test_a_sweep_over_a_files_optimizer_keeps_its_arguments_and_brings_the_defaults(jobs, tmp_path):
+    """The folders of the sweep and of its jobs are named after the arguments."""
+    (tmp_path / "job.yaml").write_text("optim: {name: adamw, weight_decay: 0.5}")
+    arguments = ["job.yaml", "-m", "optim.name=sgd,adamw"]
+    assert load_user_config(arguments)[0][1:] == arguments[1:]
+    keys = ("name", "lr", "weight_decay", "momentum", "eps")
+    found = [[config.optim.get(key) for key in keys] for config in jobs(*arguments)]
+    assert found == [["sgd", 0.1, 0.5, 0.9, None], ["adamw", 1e-3, 0.5, None, 1e-8]]
+    assert jobs("optim=adamw", "optim.name=adam")[0].optim["name"] == "adam"  # The sweep left no group.
+
+
+def test_deleting_the_files_options_for_another_optimizer_still_brings_its_defaults(job):
+    deletions = ("~model.optim.betas", "~optim.bucket_cap_mb", "~optim.contiguous_grad_buffer")
+    settings = job(*PATHS, "model.optim.name=sgd", *deletions)
+    options = {key.split(".")[1] for key in settings if key.startswith("optim.")}
+    assert options == {"name", "lr", "weight_decay", "momentum", "max_norm", "sched"}
 
 
 @pytest.mark.parametrize(

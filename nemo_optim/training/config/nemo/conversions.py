@@ -21,13 +21,19 @@ def tokenizer(values: Values) -> dict[str, Any]:
     library, name, vocab, merges = (
         values.get(f"model.tokenizer.{key}") for key in ("library", "type", "vocab_file", "merge_file")
     )
-    if vocab and merges and (library != "megatron" or name in (None, *_MEGATRON_GPT2)):
-        return {"data.tokenizer": f"{vocab},{merges}"}
     if library == "megatron" and name not in (None, *_MEGATRON_GPT2):
         raise ConfigError(
             f"model.tokenizer.type={name} is not supported: of model.tokenizer.library=megatron, the trainer "
             "has GPT2BPETokenizer. For a Hugging Face tokenizer, add model.tokenizer.library=huggingface."
         )
+    if vocab and merges:
+        if name not in (None, "gpt2", GPT2_TOKENIZER, *_MEGATRON_GPT2):
+            raise ConfigError(
+                f"model.tokenizer.type={name} and model.tokenizer.vocab_file={vocab} name two tokenizers. "
+                "For the first, add model.tokenizer.vocab_file=null model.tokenizer.merge_file=null. For "
+                "GPT-2's BPE from the files, add model.tokenizer.type=GPT2BPETokenizer."
+            )
+        return {"data.tokenizer": f"{vocab},{merges}"}
     if vocab or merges:
         raise ConfigError("model.tokenizer.vocab_file and model.tokenizer.merge_file go together. Set both.")
     if name in _MEGATRON_GPT2:

@@ -160,6 +160,11 @@ _NO_EFFECT: dict[str, Rule] = {
         _SPEED,
     ),
     "trainer.benchmark": _SPEED,
+    **_rows(
+        "model",
+        "activations_checkpoint_* num_micro_batches_with_partial_activation_checkpoints",
+        NoEffect("The trainer recomputes no activations. If memory runs out, lower `model.micro_batch_size`"),
+    ),
     "model.megatron_amp_O2": NoEffect("A 16-bit run always has 16-bit weights and fp32 master weights"),
     "model.apply_query_key_layer_scaling": NoEffect(
         "NeMo divides the attention scores by the layer's number and multiplies them back, for fp16's sake"
@@ -205,9 +210,7 @@ _NO_EFFECT: dict[str, Rule] = {
     ),
     **_rows(
         "model",
-        "fp8_* reduce_amax rotary_* seq_len_interpolation_factor moe_* activations_checkpoint_method "
-        "activations_checkpoint_num_layers activations_checkpoint_layers_per_pipeline "
-        "num_micro_batches_with_partial_activation_checkpoints tokenizer.model tokenizer.delimiter "
+        "fp8_* reduce_amax rotary_* seq_len_interpolation_factor moe_* tokenizer.model tokenizer.delimiter "
         "tokenizer.sentencepiece_legacy",
         _WITH_A_FEATURE,
     ),
@@ -219,7 +222,6 @@ _REFUSED: dict[str, Rule] = {
     "model.position_embedding_type": Refused("rotary or relative positions", ("learned_absolute",)),
     "model.num_query_groups": Refused("grouped-query attention", (None, "${model.num_attention_heads}")),
     "model.bias": Refused("layers without biases", (True,)),
-    "model.activations_checkpoint_granularity": Refused("activation recomputation", (None,)),
     "model.kv_channels": Refused("heads with a width of their own", (None,)),
     "model.attention_type": Refused("other kinds of attention", ("multihead",)),
     "model.window_size": Refused("sliding-window attention", (None,)),

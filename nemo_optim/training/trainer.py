@@ -13,7 +13,6 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from nemo_optim.parallel.agreement import all_reduce_max, broadcast
-from nemo_optim.training.batches import Batches
 from nemo_optim.training.checkpoints.compatibility import saved_precision
 from nemo_optim.training.checkpoints.resume import find_checkpoint
 from nemo_optim.training.checkpoints.run_folder import RunFolder
@@ -23,6 +22,7 @@ from nemo_optim.training.checkpoints.store import CheckpointStore
 from nemo_optim.training.config.pretrained import resolve_architecture
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data import Corpus
+from nemo_optim.training.data.batches import Batches
 from nemo_optim.training.errors import DivergenceError
 from nemo_optim.training.gradients import GradientSync
 from nemo_optim.training.launch.console import table, tolerating_closed_output

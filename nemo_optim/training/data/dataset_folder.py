@@ -3,7 +3,6 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import yaml
 from nemo_optim.training.data.formats import is_json_lines
 from nemo_optim.training.errors import ConfigError
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
+TRAIN, VALIDATION, TEST, _OTHER = "train", "validation", "test", "other"
 # The words, and what may stand around them, are those of Hugging Face's `datasets`.
 _WORD = (
     r"(?:(?P<train>train|training)|(?P<validation>validation|valid|val|dev)"
@@ -48,26 +47,27 @@ def split_of(relative: Path | str) -> str | None:
 def select_files(folder: Path, files: list[Path], split: str) -> Selection:
     """Choose a folder's files for `split`. A folder that does not look like a data set keeps them all."""
     card = _read_card(folder)
-    declared = dict(_declared_splits(folder, card or ""))
+    declared = dict(_declared_splits(folder, card)) if card and "data_files" in card else {}
     splits = {file: declared.get(file) or split_of(file.relative_to(folder)) for file in files}
     data = [file for file in files if not _METADATA.fullmatch(file.name.lower())]
-    records = [file for file in data if is_json_lines(file) or file.suffix.lower() == ".parquet"]
+    parquet = {file for file in data if file.suffix.lower() == ".parquet"}
+    records = [file for file in data if file in parquet or is_json_lines(file)]
     if card is not None and records:
         # Beside other records, a .json file that belongs to no split holds statistics or a schema.
         data = [file for file in records if file.suffix.lower() != ".json" or splits[file]] or records
-    elif card is not None:
+    elif card is not None or parquet:
         data = [file for file in data if file.suffix.lower() not in _ACCESSORIES] or data
-    elif not records and not (data and all(splits[file] for file in data)):
+    elif not data or not (data == records or all(splits[file] for file in data)):
         return Selection(files, [], [])
-    found = {name: [file for file in data if splits[file] == name] for name in (TRAIN, VALIDATION, TEST)}
+    found = {name: [f for f in data if splits[f] == name] for name in (TRAIN, VALIDATION, TEST, _OTHER)}
     validation = []
     several = sum(map(bool, found.values())) > 1
     if several and found[split]:
         data, validation = found[split], found[VALIDATION] if split == TRAIN else []
     elif several and split == VALIDATION:
         raise ConfigError(
-            f"data.path={folder} has a train and a test split, but no validation split. Name the files to "
-            f"use, such as {found[TEST][0]}."
+            f"data.path={folder} has several splits, but none for validation. Name the files to use, such "
+            f"as {(found[TEST] or found[_OTHER])[0]}."
         )
     used = {*data, *validation}
     return Selection(data, validation, [file for file in files if file not in used])
@@ -77,7 +77,7 @@ def _read_card(folder: Path) -> str | None:
     """Return the YAML header of a data set's README, which may be empty, or None for any other folder."""
     readme, attributes = folder / "README.md", folder / ".gitattributes"
     text = readme.read_text("utf-8-sig", errors="replace") if readme.is_file() else ""
-    header = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
+    header = re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)
     keys = r"^(configs|dataset_info|task_categories|size_categories|license|language|pretty_name):"
     if header and re.search(keys, header[1], re.MULTILINE):
         return header[1]
@@ -85,12 +85,18 @@ def _read_card(folder: Path) -> str | None:
     return "" if attributes.is_file() and b"*.parquet filter=lfs" in attributes.read_bytes() else None
 
 
-def _declared_splits(folder: Path, card: str) -> Iterator[tuple[Path, str | None]]:
-    """Yield the files that a README's header assigns to splits. Its other forms leave it to their names."""
-    with suppress(yaml.YAMLError, AttributeError, LookupError, TypeError):
-        for config in yaml.safe_load(card)["configs"]:
-            entries = config.get("data_files") or []
-            for entry in (entry for entry in entries if isinstance(entry, dict)):
-                for pattern in [entry["path"]] if isinstance(entry["path"], str) else entry["path"]:
-                    for name in glob.glob(pattern, root_dir=folder, recursive=True):
-                        yield folder / name, split_of(entry["split"])
+def _declared_splits(folder: Path, card: str) -> Iterator[tuple[Path, str]]:
+    """Yield the files that a README's header assigns to splits. A bare pattern leaves that to their names."""
+    try:
+        for config in yaml.safe_load(card).get("configs") or []:
+            entries = config.get("data_files")
+            for entry in entries if isinstance(entries, list) else [entries]:
+                if isinstance(entry, dict):
+                    patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
+                    found = (name for p in patterns for name in glob.glob(p, root_dir=folder, recursive=True))
+                    yield from ((folder / name, split_of(entry["split"]) or _OTHER) for name in found)
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise ConfigError(
+            f"the header of {folder / 'README.md'} in data.path does not give a split and a path for each of "
+            "its data_files, in valid YAML. Fix it, or name the files with a pattern."
+        ) from None

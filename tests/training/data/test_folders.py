@@ -60,8 +60,10 @@ def letters(corpus):
         ({".gitattributes": "*.parquet filter=lfs", "README.md": "z", "book.txt": "a"}, ("a", "a")),
         (
             {
-                "README.md": "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train_sft\n"
-                "    path: [most/*]\n  - split: validation\n    path: rest.jsonl\n---\n",
+                "README.md": "--- \nconfigs:\n- config_name: default\n  data_files:\n  - split: train_sft\n"
+                "    path: [most/*]\n  - split: validation\n    path: rest.jsonl\n"
+                "  - split: holdout\n    path: train2.jsonl\n---\n",
+                "train2.jsonl": "c",
                 "most/0.jsonl": "a",
                 "rest.jsonl": "b",
             },
@@ -83,6 +85,16 @@ def test_other_folders_and_patterns_keep_every_file_and_warn_of_mixed_splits(cap
         assert "set[1]/test_main.py, which is named like a test" in capsys.readouterr().err
 
 
+def test_a_json_file_among_source_code_does_not_make_a_data_set():
+    folder = dataset({"README.md": "a", "package.json": "{}", "test_main.py": "c", "train.py": "d"})
+    assert len(tokens(folder, text_key=None)) == 3 * 202 + 4
+
+
+def test_splits_that_are_declared_in_broken_yaml_are_refused():
+    folder = dataset({"README.md": "---\nconfigs:\n- data_files: [\n---\n", "a.jsonl": "a"})
+    assert "the header of set[1]/README.md in data.path" in refusal(folder)
+
+
 def test_indexed_datasets_have_splits_too():
     Path("set[1]").mkdir()
     write_pair("set[1]/train", [97] * 99), write_pair("set[1]/val", [98] * 99)
@@ -95,7 +107,9 @@ def test_a_validation_path_replaces_the_folders_own_split():
     assert letters(load_corpus(settings(f"{folder}/test.jsonl", val_path=folder))) == ("c", "b")
     assert letters(load_corpus(settings([1, folder, 1, f"{folder}/test.jsonl"]))) == ("ac", "bc")
     Path(folder, "validation.jsonl").unlink()
-    assert "data.val_path=set[1] has a train and a test split, but no" in refusal(None, val_path=folder)
+    assert "data.val_path=set[1] has several splits, but none for validation" in refusal(
+        None, val_path=folder
+    )
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl.zst", "a.parquet", "a.bin"])

@@ -98,6 +98,12 @@ def test_all_formats_share_one_cache_entry_and_fingerprint(cache):
     assert len(list(cache.glob("tokens/*/"))) == 1
 
 
+def test_a_folder_of_parquet_needs_no_header_in_its_readme():
+    write(Path("set/README.md"), TEXT), write(Path("set/load.py"), TEXT), write(Path("set/_SUCCESS"), "")
+    parquet(DOCUMENTS, "set/part-0.parquet")
+    assert tokens("set") == separated(*DOCUMENTS)
+
+
 def test_a_wrong_parquet_file_is_refused_with_its_row_and_cause():
     assert 'no column "text" (its columns: "id", "body")' in refusal(parquet([TEXT], key="body"))
     assert "no column null" in refusal(parquet([TEXT]), text_key=None)

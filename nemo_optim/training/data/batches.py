@@ -10,8 +10,9 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_optim.training.config.schema import Config
-from nemo_optim.training.data import Corpus, Samples
+from nemo_optim.training.data.loading import Corpus
 from nemo_optim.training.data.read_ahead import ReadAhead, Request
+from nemo_optim.training.data.splits import Samples
 
 
 class Batches:

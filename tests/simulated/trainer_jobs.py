@@ -59,7 +59,8 @@ def _watch(stack, observed):
         return real_step(trainer)
 
     def before_optimizer(*_):
-        observed.optimizer_syncs.append(in_optimizer.enter_context(cuda.count_syncs()))
+        if observed.step_syncs:  # Before the first step, a throwaway optimizer tries the schedule out.
+            observed.optimizer_syncs.append(in_optimizer.enter_context(cuda.count_syncs()))
 
     stack.enter_context(patch.object(Trainer, "step", step))
     stack.enter_context(register_optimizer_step_pre_hook(before_optimizer))

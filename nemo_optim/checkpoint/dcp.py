@@ -128,6 +128,15 @@ class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leave out the folder's path, which torch would record."""
 
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """Raise a failed write's own error, which `torch.save` hides behind a failed assertion."""
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
 
 class _Saving(dcp.DefaultSavePlanner):
     def __init__(self, chunks: list[Chunk]) -> None:

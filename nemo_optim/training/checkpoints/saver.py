@@ -81,8 +81,6 @@ class AsyncSaver:
 
 
 def _reason(error: BaseException) -> str:
-    if "inline_container" in str(error):  # `torch.save` replaces the OSError with a failed assertion.
-        return "a write was cut short, as when the disk is full"
     return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 

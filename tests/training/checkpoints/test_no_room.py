@@ -51,7 +51,7 @@ def test_no_room_for_a_checkpoint(job):
     job("exp_manager.explicit_log_dir=warm", "trainer.max_steps=1")
     with files_limited_to(8192):  # This falls inside a tensor.
         line = only_error(job("trainer.max_steps=1", code=1).err)
-    assert "could not be saved in run/checkpoints, on rank 0: a write was cut short, as when the disk" in line
+    assert "could not be saved in run/checkpoints, on rank 0: File too large." in line
 
 
 def test_no_room_elsewhere(job, monkeypatch):

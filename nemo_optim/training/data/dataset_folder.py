@@ -19,17 +19,20 @@ _WORD = (
 )
 _EDGE = r"[-._ 0-9]"
 _SPLIT_NAMES = (  # in order of priority
-    rf"/{_WORD}-\d{{5}}[^/]*$",  # a shard, as in data/train-00000-of-00002.parquet
-    rf"/{_WORD}/",
+    rf"/(?!train){_WORD}-\d{{5}}[^/]*$",  # a shard, as in data/test-00000-of-00002.parquet
+    rf"/{_WORD}/",  # before a train shard, since `datasets` gives that name to any split that is saved alone
+    rf"/{_WORD}-\d{{5}}[^/]*$",
     rf"(?:/|{_EDGE}){_WORD}(?:{_EDGE}[^/]*)?$",  # a word in the file's name
     rf"(?:/|{_EDGE}){_WORD}(?:/|{_EDGE})",  # a word in a folder's name
 )
 _METADATA = re.compile(
     r"(readme|licen[cs]e|citation|changelog)(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_(infos?|dict)|state|config)\.json|_success|_(common_)?metadata"
+    r"|metadata\.(jsonl|csv)|(.*[-._])?(metadata|stats|statistics)\.json"
+    r"|(sha\d+|md5|check)sums?(\.txt)?|.*\.(sha\d+|md5)"
 )
-_ACCESSORIES = (".py", ".ipynb", ".png", ".jpg", ".jpeg", ".svg", ".gif", ".pdf")
-"""What stands beside a data set's README: its loading script and its figures."""
+_ACCESSORIES = (".py", ".ipynb", ".yaml", ".yml", ".png", ".jpg", ".jpeg", ".svg", ".gif", ".pdf")
+"""What stands beside a data set's README: its scripts, their settings and its figures."""
 
 
 class Selection(NamedTuple):
@@ -52,11 +55,15 @@ def select_files(folder: Path, files: list[Path], split: str) -> Selection:
     data = [file for file in files if not _METADATA.fullmatch(file.name.lower())]
     parquet = {file for file in data if file.suffix.lower() == ".parquet"}
     records = [file for file in data if file in parquet or is_json_lines(file)]
-    if card is not None and records:
-        # Beside other records, a .json file that belongs to no split holds statistics or a schema.
-        data = [file for file in records if file.suffix.lower() != ".json" or splits[file]] or records
+    contents = [file for file in data if file.suffix.lower() not in _ACCESSORIES]
+    if any(declared.get(file) == split for file in data):
+        data = [file for file in data if file in declared]  # The rest is often a copy in another format.
+    elif card is not None and records:
+        # Beside other data, a .json file that belongs to no split holds statistics or a schema.
+        data = [file for file in records if file.suffix.lower() != ".json" or splits[file]]
+        data = data or [file for file in contents if splits[file]] or records
     elif card is not None or parquet:
-        data = [file for file in data if file.suffix.lower() not in _ACCESSORIES] or data
+        data = contents or data
     elif not data or not (data == records or all(splits[file] for file in data)):
         return Selection(files, [], [])
     found = {name: [f for f in data if splits[f] == name] for name in (TRAIN, VALIDATION, TEST, _OTHER)}

@@ -69,8 +69,26 @@ def letters(corpus):
             },
             ("a", "b"),
         ),
+        (
+            {
+                "README.md": "---\nconfigs:\n- data_files:\n  - split: train\n    path: data/*\n---\n",
+                "data/0.jsonl": "a",
+                "raw/train.jsonl": "e",
+            },
+            ("a", "a"),
+        ),
+        (
+            {"train/train-00000.jsonl": "a", "val/train-00000.jsonl": "b", "test/train-00000.jsonl": "c"},
+            ("a", "b"),
+        ),
+        ({"train/00.jsonl": "a", "val.jsonl": "b", "test.jsonl": "c", "SHA256SUMS.txt": "z"}, ("a", "b")),
+        ({"README.md": CARD, "train.txt": "a", "valid.txt": "b", "vocab.json": "z"}, ("a", "b")),
+        ({"README.md": CARD, "book.txt": "a", "metadata.jsonl": "z", "train_stats.json": "z"}, ("a", "a")),
     ],
-    ids=["three", "shards", "folders", "text", "no splits", "card", "attributes", "declared"],
+    ids=[
+        *("three", "shards", "folders", "text", "no splits", "card", "attributes", "declared"),
+        *("undeclared", "saved one by one", "checksums", "text beside json", "metadata"),
+    ],
 )
 def test_a_data_set_trains_on_its_train_split_and_says_so(capsys, files, expected):
     assert letters(load_corpus(settings(dataset(files)))) == expected

@@ -21,7 +21,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_optim.training import data
-from nemo_optim.training.checkpoints.run_folder import RunFolder, check_run_folder
+from nemo_optim.training.checkpoints.run_folder import RunFolder, check_run_folder, warn_if_not_resuming
 from nemo_optim.training.checkpoints.store import peek, starting_points
 from nemo_optim.training.config.hydra_glue import CONF, explain_error, set_up_hydra, to_config
 from nemo_optim.training.config.resolve import resolve_config, resolve_devices, resolve_job
@@ -148,6 +148,8 @@ def _train(config: Config, explicit: set[str]) -> int:
     # Every rank that knows the folder checks it, so that none is left waiting for rank 0.
     if folder := command.runtime.output_dir if sweep else config.exp_manager.explicit_log_dir:
         check_run_folder(Path(folder).expanduser(), config.data.tokenizer)
+        if config.exp_manager.resume_if_exists and not config.exp_manager.resume_from_checkpoint:
+            warn_if_not_resuming(Path(folder).expanduser())
     require_packages("torch", "nemo", "megatron")  # They would be imported only after tokenizing.
     with cuda_variables(
         # Libraries open a context on any GPU that they see. A sweep's next job may need the GPUs, though.

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -27,6 +28,7 @@ from nemo_optim.training.launch.locks import lock_file
 _KEY = "exp_manager.explicit_log_dir"
 _UNWRITABLE = "cannot write {file}: {reason}. Fix that, or set " + _KEY + " to another folder."
 _ATTEMPT_FILES = (RESUMES, EVENTS, WANDB_ID, METRICS)
+_NEMO_CHECKPOINTS = ("*.ckpt", "*.nemo", "*-last")
 
 
 def check_run_folder(folder: Path, tokenizer: str) -> None:
@@ -41,6 +43,23 @@ def check_run_folder(folder: Path, tokenizer: str) -> None:
             f"{folder} holds {' and '.join(taken)}, which the trainer did not write and would replace. Move "
             f"that away, or set {_KEY} to another folder."
         )
+
+
+def warn_if_not_resuming(folder: Path) -> None:
+    """Warn if a run starts from step 0 although its user may expect it to continue another."""
+    store = CheckpointStore(folder)
+    if store.complete():
+        return
+    if foreign := sorted(path for pattern in _NEMO_CHECKPOINTS for path in store.root.glob(pattern)):
+        warn(
+            f"{foreign[-1]} is not resumed, as the trainer cannot read NeMo's or Lightning's checkpoints. "
+            "This run starts from step 0."
+        )
+    with suppress(ValueError):  # Release 0.1.0 let Hydra read the name 1e-3 as the number 0.001.
+        name = str(folder)
+        number = str(int(name) if name.replace("_", "").isdigit() else float(name))
+        if CheckpointStore(Path(number)).complete():
+            warn(f"{name} is a new run. To continue the run in {number}, set {_KEY}={number}.")
 
 
 def _copies_tokenizer(folder: Path, name: str) -> bool:
@@ -78,7 +97,7 @@ class RunFolder:
                 rows.append(("restarted", f"there is no checkpoint; the earlier metrics are in {earlier}"))
             write_settings(settings, config)
             if settings.name != SETTINGS:
-                rows.append(("settings", f"{settings}, as {SETTINGS} there is yours"))
+                rows.append(("settings", f"{settings}, as {SETTINGS} there may hold your edits"))
             self._copy_tokenizer(config.data.tokenizer, resuming)
         store.clear_leftovers()
         return rows + [("set aside", str(store.set_aside(path))) for path in damaged]

@@ -47,7 +47,7 @@ def test_a_users_files_outlast_a_start_a_resume_a_restart_and_a_report(job, monk
     names = ("report.png", ".lock", "tensorboard.txt", "checkpoints/model.pt", "checkpoints/step_a.partial/x")
     mine = write({"run/config.yaml": MINE} | {f"run/{name}": "mine" for name in names})
     out = job("run/config.yaml", "trainer.max_steps=2").out
-    assert "settings    run/config.nemo-optim.1.yaml, as config.yaml there is yours" in out
+    assert "settings    run/config.nemo-optim.1.yaml, as config.yaml there may hold your edits" in out
     assert "plot        run/report.nemo-optim.1.png" in out
     job("run/config.yaml", "trainer.max_steps=3", "optim.max_norm=0.5")
     assert [limit for _, limit in read_history(job.folder, "run").limits] == [0.25, 0.5]
@@ -90,6 +90,17 @@ def test_a_folder_is_refused_if_a_name_that_cannot_change_is_taken(job, name, ar
     assert "did not write" in err
     assert os.listdir("run") == [name.partition("/")[0]]
     assert_unchanged(mine)
+
+
+def test_a_start_from_step_0_is_announced_if_a_resume_may_be_expected(job):
+    write({"0.001/checkpoints/gpt--step=900-last.ckpt": "NeMo's"})
+    for folder, warning in (
+        ("0.001", "gpt--step=900-last.ckpt is not resumed"),
+        ("0.001", None),
+        ("1e-3", "To continue the run in 0.001, set exp_manager.explicit_log_dir=0.001."),
+    ):
+        err = job(f"exp_manager.explicit_log_dir={folder}", "trainer.max_steps=1").err
+        assert warning in err if warning else not err
 
 
 def test_pruning_spares_what_the_user_has_added(job):

@@ -41,7 +41,7 @@ class DeviceGroup(dict[str, Any]):
 
     A replayed CUDA graph runs no Python, so `group["lr"] = x` must itself write to the memory that the graph
     reads. It copies the value there, and `group["lr"]` becomes a view of that memory. If the caller built the
-    group with an `lr` tensor, each step reads that tensor instead, until the first assignment.
+    group with an `lr` tensor, each step reads that tensor instead, until another value is assigned.
     """
 
     def __init__(self, group: dict[str, Any], device: torch.device, others: list[dict[str, Any]]) -> None:
@@ -105,6 +105,10 @@ class DeviceGroup(dict[str, Any]):
             self._row[LR].copy_(value.detach().reshape(()))
         else:
             self._row[LR].fill_(value)
+        if value is self.source:  # as after torch's get_state_dict, which sets 0 and then puts it back
+            self._follows_source.fill_(True)
+            self._view = None
+            return self.source
         self._view = self._row[LR].detach()
         return self._view
 

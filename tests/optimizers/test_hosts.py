@@ -113,3 +113,13 @@ def test_a_first_step_of_a_warmup_or_on_zero_gradients_counts(kind, lr, scale):
     fill_grads(params, scale)
     optimizer.step()
     assert float(optimizer.state_dict()["state"][0]["step"]) == 1
+
+
+def test_the_callers_learning_rate_tensor_is_still_read_after_the_dummy_step():
+    model, lr = torch.nn.Linear(2, 2), torch.tensor(0.1)
+    optimizer = MegatronFusedAdam(model.parameters(), lr=lr, capturable=True)
+    get_optimizer_state_dict(model, optimizer)
+    expected = model.bias.detach() - lr.fill_(0.5)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model.bias.detach(), expected)

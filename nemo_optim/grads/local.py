@@ -11,7 +11,7 @@ from nemo_optim.kernels.dispatch import Kernels
 from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.parallel.dtensors import local_gradients
-from nemo_optim.parallel.fsdp import ShardPlan, shard_plan
+from nemo_optim.parallel.fsdp import ShardPlan, is_empty_fsdp1_shard, shard_plan
 from nemo_optim.parallel.gradients import gradients_of
 from nemo_optim.parallel.model import ModelParallelism, NormScope
 from nemo_optim.torch_internals import enclosing_zero_group
@@ -49,7 +49,9 @@ class LocalGrads(Grads):
             # FSDP1 gives an empty shard no gradient. If that left one rank without state, torch's
             # `get_state_dict` would take a step on that rank alone, which would wait for the others forever.
             grads = [
-                param.detach() if grad is None and param.requires_grad and not param.numel() else grad
+                param.detach()
+                if grad is None and param.requires_grad and is_empty_fsdp1_shard(param)
+                else grad
                 for param, grad in zip(params, grads, strict=True)
             ]
         return local_gradients(params, grads)

@@ -23,7 +23,7 @@ from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.state_dicts import FORMAT_VERSION, widen_remainders
 from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.dtensors import check_param
-from nemo_optim.parallel.fsdp import has_sharded_params, shard_plan
+from nemo_optim.parallel.fsdp import has_sharded_params, is_empty_fsdp1_shard, shard_plan
 from nemo_optim.parallel.model import default_data_group
 from nemo_optim.parallel.reduce_scatter import check_fully_reduced
 from nemo_optim.scaling import amp
@@ -154,7 +154,10 @@ class ClippingOptimizer(Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         with self.grads.lock, stepping(), naming_errors(self):
+            empty = self._empty_fsdp1_shards().values()
+            kept = {param: self.state[param] for param in empty if param in self.state}
             self.load_state(state_dict)
+            self.state.update(kept)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -164,9 +167,22 @@ class ClippingOptimizer(Optimizer):
         state_dict: dict[str, Any] = save() | {"format_version": FORMAT_VERSION}
         if has_sharded_params(params_of(self)):
             state_dict["state"] = widen_remainders(state_dict["state"])
+        for index in self._empty_fsdp1_shards():
+            state_dict["state"].pop(index, None)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
+
+    def _empty_fsdp1_shards(self) -> dict[int, Tensor]:
+        """Return FSDP1's empty shards by index. Their state is neither saved nor replaced by a load.
+
+        It exists only so that `state` is not empty. It counts even the steps in which the parameter had no
+        gradient, and FSDP1 could save that count in place of the true one.
+        """
+        params = params_of(self)
+        return {
+            i: p for i, p in enumerate(params if has_fsdp1_params(params) else ()) if is_empty_fsdp1_shard(p)
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what to pickle. It leaves out hooks, as torch does, and a scheduler's patch of `step`."""

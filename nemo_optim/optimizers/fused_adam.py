@@ -202,7 +202,10 @@ class MegatronFusedAdam(AdamBase):
         return self.state_shards()
 
     def save_state(self) -> dict[str, Any]:
-        return {"state": index_state(self.state, params_of(self)), "param_groups": self.save_groups()}
+        saved = {"state": index_state(self.state, params_of(self)), "param_groups": self.save_groups()}
+        # DCP reads only the keys that it is given, so here it would load no moments and raise no error.
+        # With a key that a trained optimizer's checkpoint lacks, it fails and names that key.
+        return saved if saved["state"] else saved | {"new_optimizer_has_no_state_to_load_into": True}
 
     def load_state(self, state_dict: dict[str, Any]) -> None:
         saved = read_adam(state_dict, self.param_groups, partial(name_of, self))

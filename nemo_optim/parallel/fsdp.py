@@ -5,6 +5,7 @@ is counted. The other copies add zero times their sum, so an overflow in a repli
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,6 +72,11 @@ def has_sharded_params(params: list[Any]) -> bool:
     return (local_tensors(params) is not params and any(map(is_dtensor, params))) or has_fsdp1_params(params)
 
 
+def is_empty_fsdp1_shard(param: Tensor) -> bool:
+    """Whether FSDP1 has put all of this parameter on other ranks."""
+    return not param.numel() and has_fsdp1_params([param])
+
+
 def shard_plan(optimizer: Optimizer, model: ModelParallelism) -> ShardPlan | None:
     """Return the plan for an optimizer, or None if no parameter is sharded. It does not communicate.
 
@@ -88,6 +94,12 @@ def _make_plan(signature: object, params: list[Tensor], model: ModelParallelism)
     if expert := [param for param in params if is_expert(param)]:
         raise TensorError(
             expert[0], "allreduce=False marks an expert, but under FSDP only placements can say where it is"
+        )
+    if repeated := [param for param, count in Counter(params).items() if count > 1]:
+        raise TensorError(
+            repeated[0],
+            "it is listed twice. Accelerate's prepare does that to the empty shards of a model that is "
+            "sharded already. Prepare the model and its optimizer in one call, before it is sharded",
         )
     layouts = _layouts(params)
     ranks, groups = _cover(dict.fromkeys(layouts.values()))

@@ -8,12 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from nemo_optim import MixedPrecisionOptimizer
 from tests.support.meshes import (
+    FULL,
     LAYOUTS,
     MAX_NORM,
     OPTIMIZERS,
@@ -257,6 +262,11 @@ def train_on_one_rank_only(kind):
     run.model, run.data_group = LAYOUTS["fsdp1 orig"](model, "cpu")
     run.optimizer = OPTIMIZERS[kind](run.model.parameters(), max_norm=MAX_NORM)
     assert float(run.train(range(2)).state()["embed.weight"]["step"]) == 2
+    saved = get_optimizer_state_dict(run.model, run.optimizer, options=FULL)
+    run.optimizer = OPTIMIZERS[kind](run.model.parameters(), max_norm=MAX_NORM)
+    set_optimizer_state_dict(run.model, run.optimizer, saved, options=FULL)
+    assert run.optimizer.state, "or the next save would take a dummy step on this rank alone"
+    assert float(run.state()["embed.weight"]["step"]) == 2
     return run.model.embed.weight.numel()
 
 

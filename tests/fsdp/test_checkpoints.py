@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from tests.support.meshes import SETTINGS, Run, cases, local
+from tests.support.meshes import FULL, OPTIMIZERS, SETTINGS, Run, cases, local
 from tests.support.targets import assert_same
 
 pytestmark = pytest.mark.slow
@@ -180,6 +183,50 @@ def ask_a_new_optimizer(layout, kind):
 )
 def test_asking_a_new_optimizer_for_its_state_does_not_change_the_first_update(ranks, layout, kind):
     ranks.run(2, ask_a_new_optimizer, layout, kind)
+
+
+def load_into_a_new_optimizers_own_state_dict(folder):
+    """As NeMo AutoModel does with PEFT on a quantized or expert-parallel model."""
+    first, second = Run("fsdp2", dtype=BF16).train([0]), Run("fsdp2", dtype=BF16)
+    dcp.save(first.optimizer.state_dict(), checkpoint_id=folder)
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*new_optimizer_has_no_state"):
+        dcp.load(second.optimizer.state_dict(), checkpoint_id=folder)
+    get_state_dict(second.model, second.optimizer)
+    dcp.load(state := second.optimizer.state_dict(), checkpoint_id=folder)
+    second.optimizer.load_state_dict(state)
+    assert_same(second.state(), first.state())
+
+
+def test_dcp_cannot_drop_the_moments_by_loading_into_a_new_optimizer(ranks, tmp_path):
+    ranks.run(2, load_into_a_new_optimizers_own_state_dict, tmp_path)
+
+
+class SkipsLayers(nn.Sequential):
+    def forward(self, depth):
+        return sum(layer(torch.ones(1)).sum() for layer in list(self)[:depth])
+
+
+def skip_fsdp1_units(kind):
+    """Of each layer, one rank holds the weight and the other the bias."""
+    model = FullyShardedDataParallel(
+        SkipsLayers(*(nn.Linear(1, 4) for _ in range(3))),
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+        device_id=torch.device("cpu"),
+        use_orig_params=True,
+    )
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    for depth in (2, 1, 2):
+        model(depth).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    state = get_state_dict(model, optimizer, options=FULL)[1]["state"]
+    return {name: float(entry["step"]) for name, entry in state.items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fsdp1_saves_the_true_step_counts_of_layers_that_were_skipped(ranks, kind):
+    expected = {"0.weight": 3, "0.bias": 3, "1.weight": 2, "1.bias": 2}
+    assert ranks.run(2, skip_fsdp1_units, kind) == [expected] * 2
 
 
 def move_by_assignment(state, key, device):

@@ -176,6 +176,19 @@ def refuse():
             optimizer.step()
 
 
+@launched()
+def prepare_a_sharded_model_with_a_bare_optimizer():
+    """`gate` has one row, so the second rank has two empty shards."""
+    job = Job("fused", wrapped=False, model_first=True)
+    if dist.get_rank():
+        with pytest.raises(ValueError, match=r"listed twice.*in one call"):
+            job.optimizer.step()
+
+
+def test_empty_shards_that_accelerate_has_mixed_up_are_refused(ranks):
+    ranks.run_on_simulated_cuda(2, prepare_a_sharded_model_with_a_bare_optimizer)
+
+
 def test_what_cannot_work_is_refused(ranks):
     ranks.run_on_simulated_cuda(2, refuse)
 

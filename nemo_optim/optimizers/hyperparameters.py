@@ -105,10 +105,10 @@ class DeviceGroup(dict[str, Any]):
             self._row[LR].copy_(value.detach().reshape(()))
         else:
             self._row[LR].fill_(value)
-        if value is self.source:  # as after torch's get_state_dict, which sets 0 and then puts it back
+        if isinstance(value, Tensor) and value is self.source:  # torch's dummy step puts it back
             self._follows_source.fill_(True)
             self._view = None
-            return self.source
+            return value
         self._view = self._row[LR].detach()
         return self._view
 

@@ -9,7 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -191,7 +196,7 @@ def load_into_a_new_optimizers_own_state_dict(folder):
     dcp.save(first.optimizer.state_dict(), checkpoint_id=folder)
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.*new_optimizer_has_no_state"):
         dcp.load(second.optimizer.state_dict(), checkpoint_id=folder)
-    get_state_dict(second.model, second.optimizer)
+    get_optimizer_state_dict(nn.ParameterList(second.optimizer.param_groups[0]["params"]), second.optimizer)
     dcp.load(state := second.optimizer.state_dict(), checkpoint_id=folder)
     second.optimizer.load_state_dict(state)
     assert_same(second.state(), first.state())

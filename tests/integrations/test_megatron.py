@@ -131,6 +131,26 @@ def test_settings_and_overlapped_communication(ranks, case):
     ranks.run(2, follow_oracle, case, "column")
 
 
+@on_cpu
+def skip_the_first_steps():
+    """Megatron's loop turns on the hooks that wait for a gather only after a step has been taken."""
+    config = {"overlap_param_gather": True, "overlap_param_gather_with_optimizer_step": True}
+    job = Job(Case("fp16", chunks=2, ddp=OVERLAP, config=config))
+    oracle = Oracle(job)
+    for chunk in job.chunks:
+        chunk.disable_forward_pre_hook(param_sync=False)
+    assert [job.step(0, overflow)[0] for overflow in ((0, "norm"), (1, "norm"), None)] == [False, False, True]
+    oracle.step(0)
+    for chunk in job.chunks:
+        chunk.enable_forward_pre_hook()
+    job.backward(1)
+    oracle.check_forward()
+
+
+def test_a_skipped_step_starts_no_overlapped_gather(ranks):
+    ranks.run(2, skip_the_first_steps)
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     "case", [Case("fp16", pipeline=2, frozen_stage=0, kinds=("norm",)), Case(kinds=("tied",))], ids=str

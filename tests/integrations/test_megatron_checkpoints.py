@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from nemo_optim.integrations.megatron import get_megatron_optimizer
 from tests.integrations.megatron_support import (
@@ -191,7 +192,7 @@ def read_saved_masters(case):
     (buckets,) = job.optimizer.chained_optimizers[0].get_parameter_state_dp_reshardable()[0].values()
     ((saved,),) = buckets
     weight, master = job.weights()["tied"].view(-1), saved["param"]
-    if case.config:
+    if master.dtype == torch.int16:
         master = (weight.view(torch.int16).int() * 65536 + master).view(torch.float32)
     close(master, oracle.copies["tied"].view(-1))
     return saved["param"].dtype
@@ -202,6 +203,28 @@ def test_masters_are_saved_in_the_form_that_the_flags_give_transformer_engine(ra
     assert ranks.run(1, read_saved_masters, case) == [torch.float32]
     case = replace(case, config={"use_precision_aware_optimizer": True})
     assert ranks.run(1, read_saved_masters, case) == [torch.int16]
+    for recipe, dtype in (("delayed", torch.int16), ("blockwise", torch.float32)):
+        case = replace(case, config=case.config | {"fp8_recipe": recipe})
+        assert ranks.run(1, read_saved_masters, case) == [dtype]
+
+
+@on_cpu
+def save_twice(case):
+    job, saves = Job(case), []
+    (part,) = job.optimizer.chained_optimizers
+    for step in range(2):
+        job.step(step)
+        state = part.get_parameter_state_dp_reshardable() if case.sharded else part.state_dict()
+        saves.append([leaf for leaf in nested_values(state) if torch.is_tensor(leaf) and leaf.is_cuda])
+    assert saves[0]
+    assert_same(*saves)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_gpu_tensors_of_one_checkpoint_are_those_of_the_next(ranks, sharded):
+    """The writer of --async-save --ckpt-assume-constant-structure saves the first ones every time."""
+    ranks.run_on_simulated_cuda(1, save_twice, Case(sharded=sharded, kinds=("norm",)))
 
 
 @on_cpu

@@ -56,7 +56,7 @@ def assert_close(run, expected):
         (2, f"--bf16 {PIPELINE}"),
         (8, f"--bf16 {SHARDED} {TENSOR} {PIPELINE}"),
         (2, f"--bf16 {RESHARDABLE} {VIRTUAL}"),
-        (4, f"--bf16 {OVERLAP} {VIRTUAL} --overlap-param-gather-with-optimizer-step --ckpt-format torch"),
+        (4, f"{FP16} {OVERLAP} {VIRTUAL} --overlap-param-gather-with-optimizer-step --ckpt-format torch"),
         (2, f"--bf16 {SHARDED} --num-distributed-optimizer-instances 2"),
         (2, f"--bf16 {EXPERTS}"),
         (2, f"--bf16 {SHARDED} {EXPERTS}"),

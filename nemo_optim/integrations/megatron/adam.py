@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from nemo_optim.grads.base import GradList
 from nemo_optim.grads.local import LocalGrads
-from nemo_optim.kernels.bits import read_master
+from nemo_optim.kernels.bits import read_master, split_master
 from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
@@ -99,6 +99,17 @@ class PartAdam(MegatronFusedAdam):
         """Return the fp32 value that the next step starts from. For a 16-bit weight it is a new tensor."""
         stored = stored_master(self.state[weight])
         return weight.detach() if stored is None else read_master(weight.detach(), stored.to(weight.device))
+
+    def master_to_save(self, weight: Tensor, as_remainder: bool = False) -> Tensor:
+        """Return a master for a checkpoint. One that has to be rebuilt is returned in host memory.
+
+        With `--async-save --ckpt-assume-constant-structure`, the writer keeps the GPU tensors of the first
+        checkpoint and reads them again for each later one. It takes host tensors anew every time.
+        """
+        master = self.master(weight)
+        if weight.dtype == torch.float32:
+            return master
+        return (split_master(master)[1] if as_remainder else master).cpu()
 
     @torch.no_grad()
     def set_master(self, weight: Tensor, value: Tensor) -> None:

@@ -57,10 +57,12 @@ class _JointStep(ClippingOptimizer):
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
         decision = StepDecision(decision.grad_scale, decision.found_inf | self.grads.too_large)
+        # Until a step has been taken, Megatron's loop keeps the hooks off that would wait for this gather.
+        gather_after = {} if self._gather_after and decision.found_inf else self._gather_after
         for adam, grads in zip(self._adams, self.grads.by_part, strict=True):
             if grads.params:
                 adam.apply_update(grads, decision)
-            if chunk := self._gather_after.get(adam):
+            if chunk := gather_after.get(adam):
                 chunk.start_param_sync(force_dispatch=True)
 
 

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from nemo_optim.integrations.megatron.adam import MOMENTS
 from nemo_optim.integrations.megatron.options import refusal
 from nemo_optim.integrations.megatron.parts import Part, or_empty
-from nemo_optim.kernels.bits import split_master
 
 
 class _MeasuredInFp32(Tensor):
@@ -87,12 +86,14 @@ class DistributedPart(Part, DistributedOptimizer):
 
     def _saves_remainder(self, weight: Tensor) -> bool:
         """Whether Transformer Engine would save a master as its low 16 bits, which it stores as we do."""
-        return self.config.use_precision_aware_optimizer and "remainder" in self.optimizer.state[weight]
+        # With any other recipe, Megatron keeps fp32 masters itself, whatever the flag says.
+        applies = self.config.use_precision_aware_optimizer and self.config.fp8_recipe in (None, "delayed")
+        return applies and "remainder" in self.optimizer.state[weight]
 
     def _get_main_param_and_optimizer_states(self, model_param: Tensor) -> dict[str, Tensor]:
         weight = self._weights[model_param]
-        master, state = self.optimizer.master(weight), self.optimizer.state[weight]
-        saved = split_master(master)[1] if self._saves_remainder(weight) else master
+        state = self.optimizer.state[weight]
+        saved = self.optimizer.master_to_save(weight, as_remainder=self._saves_remainder(weight))
         return {"param": saved} | {key: state[key] for key in MOMENTS}
 
     def _set_main_param_and_optimizer_states(self, model_param: Tensor, tensors: dict[str, Tensor]) -> None:

@@ -10,14 +10,14 @@ from megatron.core.optimizer import OptimizerConfig
 HONORED = {
     *("lr", "min_lr", "decoupled_lr", "decoupled_min_lr", "adam_beta1", "adam_beta2", "adam_eps"),
     *("weight_decay", "decoupled_weight_decay", "apply_wd_to_qk_layernorm", "rmsnorm_weight_decay_mult"),
-    *("fp16", "bf16", "use_precision_aware_optimizer", "store_param_remainders"),
+    *("fp16", "bf16", "use_precision_aware_optimizer", "fp8_recipe", "store_param_remainders"),
     *("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis"),
     *("use_distributed_optimizer", "overlap_param_gather", "overlap_param_gather_with_optimizer_step"),
     *("clip_grad", "grad_norm_skip_threshold", "log_num_zeros_in_grad"),
     *("timers", "barrier_with_L1_time", "config_logger_dir"),
 }
 NO_EFFECT = (
-    *("params_dtype", "main_grads_dtype", "fp8_recipe"),  # Each tensor is taken in the dtype that it has.
+    *("params_dtype", "main_grads_dtype"),  # Each tensor is taken in the dtype that it has.
     *("sgd_", "muon_", "adaptive_muon_", "lion_", "soap_", "layer_wise_param_layout"),  # of other optimizers
     *("optimizer_offload_fraction", "use_torch_optimizer_for_cpu_offload", "overlap_cpu_optimizer_d2h_h2d"),
     "pin_cpu_",  # These and the line above tune CPU offload, which is refused.

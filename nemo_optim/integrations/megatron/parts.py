@@ -144,8 +144,13 @@ class Float16Part(_UnshardedPart, Float16OptimizerWithFloat16Params):
 
     @property
     def fp32_from_float16_groups(self) -> list[list[Tensor]]:
-        """The masters, rebuilt in fp32 for a checkpoint or for Megatron's tensor metrics."""
+        """The masters, rebuilt in fp32 for Megatron's tensor metrics."""
         return [list(map(self.optimizer.master, params)) for params in self.float16_groups]
+
+    def state_dict(self, is_loading: bool = False) -> dict[str, Any]:
+        masters = [list(map(self.optimizer.master_to_save, params)) for params in self.float16_groups]
+        scaler = {"grad_scaler": self.grad_scaler.state_dict()} if self.grad_scaler else {}
+        return {"optimizer": self.optimizer.state_dict(), _MASTERS: masters} | scaler
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Any = None

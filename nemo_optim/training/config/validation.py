@@ -85,6 +85,12 @@ def _check_model(model: ModelConfig) -> None:
     _check_architecture(model)
     if not 0 <= model.seed < 2**32:
         raise ConfigError(f"model.seed={model.seed} must be from 0 to {2**32 - 1}.")
+    if (tokens := model.global_batch_size * model.seq_length) > _MAX_BATCH_TOKENS:
+        raise ConfigError(
+            f"model.global_batch_size={model.global_batch_size} and model.seq_length={model.seq_length} make "
+            f"one step {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. The batch size counts "
+            "samples per step, not tokens."
+        )
     for total_key, part in (
         ("hidden_size", "num_attention_heads"),
         ("global_batch_size", "micro_batch_size"),
@@ -106,21 +112,15 @@ def _check_data(config: Config) -> None:
             f"data.val_fraction={data.val_fraction} and data.test_fraction={data.test_fraction} leave "
             "nothing to train on. Lower one of them."
         )
-    if (tokens := model.global_batch_size * model.seq_length) > _MAX_BATCH_TOKENS:
-        raise ConfigError(
-            f"model.global_batch_size={model.global_batch_size} and model.seq_length={model.seq_length} make "
-            f"one step {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. The batch size counts "
-            "samples per step, not tokens."
-        )
     _require_at_least("trainer.limit_val_batches", limit, 0, " (0 turns validation off)")
     if isinstance(limit, float) and limit > 1:
         raise ConfigError(
             f"trainer.limit_val_batches={limit} must be a whole number of batches, written without a point, "
             "or a fraction of the validation set up to 1.0."
         )
-    if limit * tokens > _MAX_VALIDATION_TOKENS:
+    if (tokens := limit * model.global_batch_size * model.seq_length) > _MAX_VALIDATION_TOKENS:
         raise ConfigError(
-            f"trainer.limit_val_batches={limit} makes one validation {limit * tokens:,} tokens, and the "
+            f"trainer.limit_val_batches={limit} makes one validation {tokens:,} tokens, and the "
             f"limit is {_MAX_VALIDATION_TOKENS:,}. For the whole validation set, give 1.0."
         )
 

@@ -66,6 +66,8 @@ def select_files(folder: Path, files: list[Path], split: str) -> Selection:
         data = contents or data
     elif not data or not (data == records or all(splits[file] for file in data)):
         return Selection(files, [], [])
+    elif not all(splits[file] for file in data) and not any(_is_just_train(folder, file) for file in data):
+        splits = dict.fromkeys(data)  # In a user's own names, as in dev-notes.jsonl, the words mean no split.
     found = {name: [f for f in data if splits[f] == name] for name in (TRAIN, VALIDATION, TEST, _OTHER)}
     validation = []
     several = sum(map(bool, found.values())) > 1
@@ -78,6 +80,10 @@ def select_files(folder: Path, files: list[Path], split: str) -> Selection:
         )
     used = {*data, *validation}
     return Selection(data, validation, [file for file in files if file not in used])
+
+
+def _is_just_train(folder: Path, file: Path) -> bool:
+    return any(part.partition(".")[0].lower() == TRAIN for part in file.relative_to(folder).parts)
 
 
 def _read_card(folder: Path) -> str | None:

@@ -103,6 +103,12 @@ def test_other_folders_and_patterns_keep_every_file_and_warn_of_mixed_splits(cap
         assert "set[1]/test_main.py, which is named like a test" in capsys.readouterr().err
 
 
+def test_split_words_in_a_users_own_names_leave_no_file_out(capsys):
+    folder = dataset({"books.jsonl": "a", "dev-docs.jsonl": "b", "training_manuals.jsonl": "c"})
+    assert tokens(folder) == separated(*(letter * 200 for letter in "abc"))
+    assert "dev-docs.jsonl, which is named like a" in capsys.readouterr().err
+
+
 def test_a_json_file_among_source_code_does_not_make_a_data_set():
     folder = dataset({"README.md": "a", "package.json": "{}", "test_main.py": "c", "train.py": "d"})
     assert len(tokens(folder, text_key=None)) == 3 * 202 + 4

@@ -135,7 +135,7 @@ def test_a_git_lfs_stub_among_the_weights_is_refused(train, name):
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        ("model.global_batch_size=1000000000", "one step 16,000,000,000 tokens"),
+        ("model.global_batch_size=1000000001", "one step 16,000,000,016 tokens"),
         ("trainer.limit_val_batches=1000000000000", "For the whole validation set, give 1.0"),
         ("trainer.limit_val_batches=1.5", "a fraction of the validation set up to 1.0"),
         ("trainer.limit_val_batches=all", "must be a number"),

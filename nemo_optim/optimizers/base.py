@@ -176,8 +176,8 @@ class ClippingOptimizer(Optimizer):
     def _empty_fsdp1_shards(self) -> dict[int, Tensor]:
         """Return FSDP1's empty shards by index. Their state is neither saved nor replaced by a load.
 
-        It exists only so that `state` is not empty. It counts even the steps in which the parameter had no
-        gradient, and FSDP1 could save that count in place of the true one.
+        It exists only so that `state` is not empty. It is there even if the parameter has never had a
+        gradient, and FSDP1 fails to save a module of which only some parameters have state.
         """
         params = params_of(self)
         return {

@@ -208,13 +208,13 @@ def test_dcp_cannot_drop_the_moments_by_loading_into_a_new_optimizer(ranks, tmp_
 
 class SkipsLayers(nn.Sequential):
     def forward(self, depth):
-        return sum(layer(torch.ones(1)).sum() for layer in list(self)[:depth])
+        return sum(layer(torch.ones(4)).sum() for layer in list(self)[:depth])
 
 
 def skip_fsdp1_units(kind):
-    """Of each layer, one rank holds the weight and the other the bias."""
+    """Both ranks hold a part of each weight, and only the second holds the bias."""
     model = FullyShardedDataParallel(
-        SkipsLayers(*(nn.Linear(1, 4) for _ in range(3))),
+        SkipsLayers(*(nn.Linear(4, 4) for _ in range(3))),
         auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
         device_id=torch.device("cpu"),
         use_orig_params=True,
@@ -229,7 +229,7 @@ def skip_fsdp1_units(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_fsdp1_saves_the_true_step_counts_of_layers_that_were_skipped(ranks, kind):
+def test_fsdp1_saves_a_model_with_layers_that_sometimes_or_never_ran(ranks, kind):
     expected = {"0.weight": 3, "0.bias": 3, "1.weight": 2, "1.bias": 2}
     assert ranks.run(2, skip_fsdp1_units, kind) == [expected] * 2
 

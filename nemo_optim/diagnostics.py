@@ -64,15 +64,26 @@ class DeferredWarning:
     """
 
     def __init__(self) -> None:
-        self._raised = False
+        self._raised, self._count = False, 0
         self._streak: Tensor | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return DeferredWarning, ()
 
-    def watch(self, condition: Tensor, patience: int, message: str) -> None:
+    def watch(self, condition: Tensor | bool, patience: int, message: str) -> None:
+        if self._raised:
+            return
+        if isinstance(condition, bool):
+            self._count = self._count + 1 if condition else 0
+        else:
+            self._count_on_device(condition, patience)
+        if self._count >= patience:
+            self._raised = True
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _count_on_device(self, condition: Tensor, patience: int) -> None:
         device = condition.device
-        if self._raised or device.type in ("xla", "meta") or is_capturing(device):
+        if device.type in ("xla", "meta") or is_capturing(device):
             return
         if self._streak is None or self._streak.device != device:
             self._streak = torch.zeros((), dtype=torch.int32, device=device)
@@ -81,6 +92,4 @@ class DeferredWarning:
         # A streak that has reached `patience` is never reset, as the host may not have seen it yet.
         lasting = condition | (self._streak >= patience)
         self._mirror.copy_(self._streak.add_(1).mul_(lasting), non_blocking=True)
-        if self._seen >= patience:
-            self._raised = True
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self._count = int(self._seen)

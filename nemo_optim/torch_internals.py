@@ -6,7 +6,7 @@
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import repeat
@@ -74,8 +74,8 @@ def dtensor_specs(tensors: Iterable[Tensor | None]) -> list[Any]:
     return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
 
 
-def sharded_like(template: Tensor, local: Tensor) -> Tensor:
-    """Wrap a shard as a DTensor with the template's layout, if the template is one.
+def sharded_like(template: Tensor, local: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """Wrap a shard as a DTensor with the template's layout, or another `shape`, if the template is one.
 
     `DTensor.from_local` would move the shard to the mesh's device, and so undo CPU offload.
     """
@@ -83,8 +83,10 @@ def sharded_like(template: Tensor, local: Tensor) -> Tensor:
         return local
     from torch.distributed.tensor import DTensor
 
-    spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
-    return DTensor(local, spec, requires_grad=False)
+    meta = spec.tensor_meta._replace(dtype=local.dtype)
+    if shape is not None:
+        meta = meta._replace(shape=torch.Size(shape), stride=torch.empty(shape, device="meta").stride())
+    return DTensor(local, replace(spec, tensor_meta=meta), requires_grad=False)
 
 
 def wait_for_collective(tensor: Tensor) -> Tensor:

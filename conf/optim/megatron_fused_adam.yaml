@@ -7,5 +7,6 @@ adam_w_mode: true
 capturable: false
 master_weights: true
 store_param_remainders: null
+dtype: fp32
 norm_type: 2
 backend: auto

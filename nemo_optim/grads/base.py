@@ -8,6 +8,7 @@ from functools import cached_property
 from numbers import Real
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,6 +18,7 @@ from nemo_optim.kernels.interface import StepDecision, widest_float
 
 _PATIENCE, _PATIENCE_WITH_SCALER = 10, 100
 """Skipped steps in a row before a warning. A scaler skips several while it finds a scale that works."""
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class LastStep(NamedTuple):
@@ -88,8 +90,14 @@ class Grads:
     @property
     def device(self) -> torch.device:
         """The first parameter's device, on which the norm and the other scalars are kept."""
-        devices = (param.device for group in self.optimizer.param_groups for param in group["params"])
-        return next(devices, torch.device("cpu"))
+        for group in self.optimizer.param_groups:
+            for param in group["params"]:
+                return param.device
+        return torch.device("cpu")
+
+    def _may_read(self, scalar: Tensor) -> bool:
+        """Whether a step may read a scalar. Arithmetic on numbers is much faster than on 0-dim tensors."""
+        return False
 
     def collect(self) -> GradList:
         raise NotImplementedError
@@ -182,6 +190,8 @@ class Grads:
             _clamp(found.tensors, self._bound / inv_scale)
             if limit < math.inf:
                 clipped_norm = self._measure(found, inv_scale, None, local=False)
+        if self._may_read(norm):
+            return norm, _decide_on_host(norm.item(), clipped_norm.item(), inv_scale.item(), limit)
         factor = inv_scale * clip_factor(clipped_norm, limit) if limit < math.inf else inv_scale
         return norm, StepDecision(factor, ~norm.isfinite())
 
@@ -191,7 +201,7 @@ class Grads:
         has_scaler = self._has_scaler or scale.inv_scale is not None or scale.found_inf is not None
         patience = _PATIENCE_WITH_SCALER if has_scaler else _PATIENCE
         self._skip_warning.watch(
-            skipped,
+            bool(skipped) if self._may_read(skipped) else skipped,
             patience,
             f"{patience} steps in a row were skipped because the gradients were not finite. "
             "Look for a NaN in the loss, or lower the learning rate.",
@@ -216,7 +226,8 @@ class Grads:
     def _inv_scale(self, scale: LossScale) -> Tensor:
         """Return the factor from the stored gradients to the true ones."""
         if scale.inv_scale is None:
-            return torch.ones((), dtype=torch.float32, device=self.device)
+            device = self.device
+            return _ONE if device.type == "cpu" else torch.ones((), dtype=torch.float32, device=device)
         return scale.inv_scale
 
 
@@ -243,6 +254,15 @@ def reciprocal(scale: Tensor) -> Tensor:
 
 def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp_(max=1.0)
+
+
+def _decide_on_host(norm: float, clipped_norm: float, inv_scale: float, limit: float) -> StepDecision:
+    """Do what `decide` does with tensors, with the same roundings. torch divides through a reciprocal."""
+    factor, found_inf = np.float32(inv_scale), not math.isfinite(norm)
+    if limit < 2 * clipped_norm + 1 and not found_inf:
+        inverse = np.float32(1) / (np.float32(clipped_norm) + np.float32(1e-6))
+        factor *= min(inverse * np.float32(limit), np.float32(1))
+    return StepDecision(torch.from_numpy(np.asarray(factor)), torch.from_numpy(np.asarray(found_inf)))
 
 
 def check_max_norm(value: float | None) -> float:

@@ -71,6 +71,9 @@ class LocalGrads(Grads):
         if main := [grad for param in params if (grad := getattr(param, "main_grad", None)) is not None]:
             torch._foreach_zero_(main)
 
+    def _may_read(self, scalar: Tensor) -> bool:
+        return self.kernels.runs_on_host(scalar.device)
+
     def _measure(self, found: GradList, inv_scale: Tensor, found_inf: Tensor | None, local: bool) -> Tensor:
         scope = self._scope(found.params, local)
         total = self.kernels.measure(found.tensors, scope.counted, inv_scale)

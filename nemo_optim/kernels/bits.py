@@ -7,6 +7,8 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from nemo_optim.kernels.interface import widest_float
+
 HALF_ULP = 0x8000
 """Half the distance between two bf16 values, in units of the last place of fp32."""
 QUIET_NAN = 0x7FC00000
@@ -60,6 +62,11 @@ def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:
     """
     bits = torch.where(value.isnan(), QUIET_NAN, _view(value, torch.int32))
     return _as_bf16((bits + noise.int()) & _HIGH_HALF)
+
+
+def exact_sqrt(value: Tensor) -> Tensor:
+    """Return the correctly rounded square root. torch's fp32 one, from MKL on x86, can be off by one ulp."""
+    return value.to(widest_float(value.device)).sqrt().float()
 
 
 def _as_bf16(high: Tensor) -> Tensor:

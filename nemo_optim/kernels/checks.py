@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nemo_optim.kernels.blocks import count_blocks
+from nemo_optim.kernels.formats import MOMENT_DTYPES, MOMENTS
 from nemo_optim.kernels.interface import Batch
 from nemo_optim.torch_internals import is_lazy_zero_or_negation
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-MOMENT_DTYPES = (torch.float32, torch.bfloat16)
 MASTER_DTYPES = {
     torch.float32: (torch.float32,),
     torch.float16: (torch.float16, torch.float32),
@@ -64,12 +65,24 @@ def check_batch(batch: Batch) -> None:
         check_gradient(weight, grad)
         for role, tensor, dtypes in (
             ("exp_avg", exp_avg, MOMENT_DTYPES),
-            ("exp_avg_sq", exp_avg_sq, (exp_avg.dtype,)),
+            ("exp_avg_sq", exp_avg_sq, MOMENT_DTYPES),
             ("master", master, MASTER_DTYPES[weight.dtype]),
         ):
             check_tensor(tensor, role, dtypes)
             _check_matches(weight, tensor, role)
         check_step(step, weight.device)
+    for moment, (values, scales) in zip(MOMENTS, batch.moments(), strict=True):
+        for row, value in enumerate(values):
+            check_tensor(value, moment.name, (torch.uint8,) if scales else (torch.float32, torch.bfloat16))
+            if scales:
+                _check_scales(value, scales[row], moment.scales)
+
+
+def _check_scales(codes: Tensor, scales: Tensor, role: str) -> None:
+    check_tensor(scales, role, (torch.float32,))
+    blocks = count_blocks(codes.numel())
+    if scales.shape != (blocks,) or not scales.is_contiguous() or scales.device != codes.device:
+        raise TensorError(scales, f"its {role} must be {blocks} contiguous elements on {codes.device}")
 
 
 def check_step(step: Tensor, device: torch.device) -> None:

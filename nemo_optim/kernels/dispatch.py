@@ -66,17 +66,21 @@ class Kernels:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Kernels, (self.backend,)
 
+    def runs_on_host(self, device: torch.device) -> bool:
+        """Whether the host does the work on a device itself, so that reading a result waits for nothing."""
+        return device.type == "cpu" and self._on(device).on_host
+
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
         """Return the sum of squares of the unscaled gradients, on the device of `inv_scale`."""
         target = inv_scale.device
-        total = None
+        dtype, total = widest_float(target), None
         for device, rows in _by_device(grads).items():
             share = (
                 (grads, counted) if rows is None else ([grads[r] for r in rows], [counted[r] for r in rows])
             )
-            part = self._on(device).measure(*share, inv_scale.to(device)).to(widest_float(target)).to(target)
+            part = _moved(self._on(device).measure(*share, _moved(inv_scale, device)), target, dtype)
             total = part if total is None else total + part
-        return torch.zeros((), dtype=widest_float(target), device=target) if total is None else total
+        return torch.zeros((), dtype=dtype, device=target) if total is None else total
 
     def update(self, batch: Batch, hyperparams: Tensor, decision: StepDecision) -> None:
         """Step a batch, unless `decision.found_inf`. If any tensor is refused, none is changed."""
@@ -85,7 +89,7 @@ class Kernels:
             for device, rows in _by_device(batch.weights).items()
         }
         for device, update in updates.items():
-            update(hyperparams.to(widest_float(device)).to(device), decision.to(device))
+            update(_moved(hyperparams, device, widest_float(device)), decision.to(device))
         # Writes through raw addresses are invisible to autograd's check for stale saved tensors.
         torch.autograd.graph.increment_version(batch.weights)
 
@@ -94,6 +98,13 @@ class Kernels:
             module, name = _BACKENDS[resolve_backend(self.backend, device)]
             self._backends[device] = getattr(import_module(f"{__package__}.{module}"), name)(device)
         return self._backends[device]
+
+
+def _moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Cast and then move a tensor. Even a `to` that has nothing to do takes microseconds."""
+    if dtype is not None and tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def _by_device(tensors: Sequence[Tensor]) -> dict[torch.device, list[int] | None]:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import NamedTuple, Protocol, Self
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -13,8 +13,23 @@ from nemo_optim.kernels.metadata import TensorList
 # Columns of the hyperparameter table, which has one row for each parameter group.
 LR, ONE_MINUS_BETA1, ONE_MINUS_BETA2, LOG_BETA1, LOG_BETA2, EPS, L2, DECAY = range(8)
 HYPERPARAM_COLUMNS = 8
-COEFFICIENTS = 8
-"""How many numbers `decide` writes per tensor: the reference's `Coefficients`, then the step count."""
+
+
+class Coefficients(NamedTuple):
+    """The fp32 numbers that `decide` computes for each tensor, in the order of their columns."""
+
+    one_minus_beta1: Any
+    one_minus_beta2: Any
+    eps: Any
+    l2: Any
+    decay: Any
+    step_size: Any
+    rsqrt_correction2: Any
+    step: Any
+
+
+COEFFICIENTS = len(Coefficients._fields)
+COLUMN_OF = Coefficients(*range(COEFFICIENTS))
 
 
 def hyperparam_row(
@@ -66,6 +81,9 @@ class Batch:
     """Each tensor's parameter group, which is its row of the hyperparameter table."""
     offsets: list[int]
     """Where each tensor starts in its parameter, so that sharding does not change stochastic rounding."""
+    exp_avg_scales: list[Tensor] = field(default_factory=list)
+    exp_avg_sq_scales: list[Tensor] = field(default_factory=list)
+    """A moment's scales if it is 8-bit, which it is for all tensors or none. Blocks start with the tensor."""
 
     @classmethod
     def empty(cls) -> Self:
@@ -76,8 +94,13 @@ class Batch:
         """Return the lists of tensors that the kernels walk element by element."""
         return [self.weights, self.grads, self.exp_avgs, self.exp_avg_sqs, self.masters]
 
+    def moments(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """Return each moment's list of tensors, and its list of scales."""
+        return [(self.exp_avgs, self.exp_avg_scales), (self.exp_avg_sqs, self.exp_avg_sq_scales)]
+
     def select(self, rows: Sequence[int]) -> Self:
-        return type(self)(*([getattr(self, field.name)[row] for row in rows] for field in fields(self)))
+        lists = (getattr(self, column.name) for column in fields(self))
+        return type(self)(*([values[row] for row in rows] if values else [] for values in lists))
 
 
 class StepDecision(NamedTuple):
@@ -88,6 +111,8 @@ class StepDecision(NamedTuple):
     found_inf: Tensor
 
     def to(self, device: torch.device) -> "StepDecision":
+        if self.grad_scale.device == self.found_inf.device == device:
+            return self
         return StepDecision(self.grad_scale.to(device), self.found_inf.to(device))
 
 
@@ -97,6 +122,9 @@ Update = Callable[[Tensor, StepDecision], None]
 
 class Backend(Protocol):
     """The two passes, for tensors on one device."""
+
+    on_host: bool
+    """Whether it reads the scalars on the host. Its callers may then do so too."""
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
         """Return the sum of squares of the unscaled gradients.

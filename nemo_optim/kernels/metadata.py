@@ -5,7 +5,6 @@ tensor is read once per step, and the result is shared.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor
 
 _DTYPE, _NBYTES = attrgetter("dtype"), attrgetter("nbytes")
+_FEW = 256
+"""This many tensors stay in the cache, so it is cheaper to walk them once for each attribute."""
 
 
 class TensorLayout(NamedTuple):
@@ -34,13 +35,15 @@ class TensorMetadata(NamedTuple):
 class TensorList(list[Tensor]):
     """A list of tensors that caches their metadata. Make a new one for each step."""
 
-    @cached_property
-    def metadata(self) -> TensorMetadata:
-        return _read_metadata(self)
+    metadata: TensorMetadata | None = None
 
 
 def metadata_of(tensors: Sequence[Tensor]) -> TensorMetadata:
-    return tensors.metadata if isinstance(tensors, TensorList) else _read_metadata(tensors)
+    if not isinstance(tensors, TensorList):
+        return _read_metadata(tensors)
+    if tensors.metadata is None:
+        tensors.metadata = _read_metadata(tensors)
+    return tensors.metadata
 
 
 def extents(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -61,5 +64,7 @@ def _read_metadata(tensors: Sequence[Tensor]) -> TensorMetadata:
 
 
 def _read(tensors: Sequence[Tensor], *readers: Callable[[Tensor], Any]) -> list[list[Any]]:
+    if len(tensors) <= _FEW:
+        return [list(map(reader, tensors)) for reader in readers]
     flat = list(chain.from_iterable(zip(*(map(reader, tensors) for reader in readers), strict=True)))
     return [flat[place :: len(readers)] for place in range(len(readers))]

@@ -2,31 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels import bits
+from nemo_optim.kernels import bits, blocks
 from nemo_optim.kernels.checks import check_batch, check_tensor
-from nemo_optim.kernels.interface import Batch, StepDecision, Update, widest_float
+from nemo_optim.kernels.formats import MOMENTS, Moment
+from nemo_optim.kernels.interface import Batch, Coefficients, StepDecision, Update, widest_float
 
 _FP32 = torch.finfo(torch.float32)
 _CHUNK_SIZE = {"cpu": 1 << 16, "cuda": 1 << 24}
 """Elements handled at a time, which bounds the temporaries. Devices that trace a graph get full tensors."""
 
 
-class Coefficients(NamedTuple):
-    one_minus_beta1: Tensor
-    one_minus_beta2: Tensor
-    eps: Tensor
-    l2: Tensor
-    decay: Tensor
-    step_size: Tensor
-    rsqrt_correction2: Tensor
-
-
 class TorchBackend:
+    on_host = False
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -48,38 +40,37 @@ def _update(batch: Batch, hyperparams: Tensor, decision: StepDecision) -> None:
         step = batch.steps[row].add_(~decision.found_inf)
         coefficients = _decide(hyperparams[batch.groups[row]], step)
         for start, chunk in _chunks(list(tensors)):
-            _update_chunk(chunk, batch.offsets[row] + start, step, coefficients, decision)
+            own = slice(start // blocks.BLOCK, blocks.count_blocks(start + chunk[0].numel()))
+            scales = [column[row][own] if column else None for _, column in batch.moments()]
+            _update_chunk(chunk, scales, batch.offsets[row] + start, coefficients, decision)
 
 
 def _decide(hyperparams: Tensor, step: Tensor) -> Coefficients:
     lr, one_minus_beta1, one_minus_beta2, log_beta1, log_beta2, eps, l2, decay = hyperparams.unbind()
     step_size = lr / -torch.expm1(step * log_beta1)
     rsqrt_correction2 = 1 / torch.sqrt(-torch.expm1(step * log_beta2))
-    values = one_minus_beta1, one_minus_beta2, eps, l2, lr * decay, step_size, rsqrt_correction2
+    values = one_minus_beta1, one_minus_beta2, eps, l2, lr * decay, step_size, rsqrt_correction2, step
     return Coefficients(*(value.float() for value in values))
 
 
 def _update_chunk(
-    tensors: list[Tensor], start: int, step: Tensor, c: Coefficients, decision: StepDecision
+    tensors: list[Tensor], scales: list[Tensor | None], start: int, c: Coefficients, decision: StepDecision
 ) -> None:
-    weight, grad, exp_avg, exp_avg_sq, master = tensors
+    weight, grad, *moments, master = tensors
 
     def store(target: Tensor, value: Tensor) -> None:
         target.copy_(torch.where(decision.found_inf, target, value.to(target.dtype)))
 
-    p, m, v = bits.read_master(weight, master), exp_avg.float(), exp_avg_sq.float()
+    p, (m, v) = bits.read_master(weight, master), map(_read_moment, MOMENTS, moments, scales)
     finite = torch.where(p.isfinite(), p, 0.0)  # weight decay must not turn an infinite weight into NaN
     g = grad.float() * decision.grad_scale + c.l2 * finite
     m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
     v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
-    p = p - (c.decay * finite + c.step_size * m / (_sqrt(v) * c.rsqrt_correction2 + c.eps))
+    p = p - (c.decay * finite + c.step_size * m / (bits.exact_sqrt(v) * c.rsqrt_correction2 + c.eps))
 
-    if exp_avg.dtype == torch.bfloat16:
-        index = torch.arange(start, start + p.numel(), device=p.device).view(p.shape)
-        noise = bits.rounding_noise(index, step)
-        m, v = bits.round_stochastically(m, noise & 0xFFFF), bits.round_stochastically(v, noise >> 16)
-    store(exp_avg, m)
-    store(exp_avg_sq, v)
+    for which, value in enumerate((m, v)):
+        for target, rounded in _round_moment(which, value, moments[which], scales[which], start, c.step):
+            store(target, rounded)
     if master.dtype == torch.int16:
         p, remainder = bits.split_master(p)
         store(master, remainder)
@@ -88,14 +79,26 @@ def _update_chunk(
     store(weight, p)
 
 
+def _read_moment(moment: Moment, stored: Tensor, scales: Tensor | None) -> Tensor:
+    return stored.float() if scales is None else blocks.dequantize(moment.code, stored, scales)
+
+
+def _round_moment(
+    which: int, value: Tensor, stored: Tensor, scales: Tensor | None, start: int, step: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Return each tensor of the first or second moment, with its new value. Each takes half of the noise."""
+    if scales is not None:
+        noise = (blocks.block_noise(start, value.numel(), step) >> 16 * which) & 0xFFFF
+        return list(zip((stored, scales), blocks.quantize(MOMENTS[which].code, value, noise), strict=True))
+    if stored.dtype == torch.bfloat16:
+        index = torch.arange(start, start + value.numel(), device=value.device).view(value.shape)
+        value = bits.round_stochastically(value, (bits.rounding_noise(index, step) >> 16 * which) & 0xFFFF)
+    return [(stored, value)]
+
+
 def _flush_subnormal(moment: Tensor) -> Tensor:
     """Flush subnormal numbers to zero. A decaying moment would stay subnormal, which slows a CPU down."""
     return torch.where(moment.abs() < _FP32.tiny, 0.0, moment)
-
-
-def _sqrt(value: Tensor) -> Tensor:
-    """Return the correctly rounded square root. torch's fp32 one, from MKL on x86, can be off by one ulp."""
-    return value.to(widest_float(value.device)).sqrt().float()
 
 
 def _chunks(tensors: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.checks import TensorError, check_batch, check_step, check_storage, check_tensor
+from nemo_optim.kernels.formats import StateFormat
 from nemo_optim.kernels.interface import Batch
 from nemo_optim.kernels.metadata import extents, metadata_of
 
@@ -22,7 +23,8 @@ FIRST_CHUNK, SIZE = 0, 1
 MEASURED, COUNTED = 2, 3
 MEASURE_COLUMNS = 4
 WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MASTER, STEP, GROUP, OFFSET = range(2, 10)
-UPDATE_COLUMNS = 10
+EXP_AVG_SCALES, EXP_AVG_SQ_SCALES = 10, 11
+UPDATE_COLUMNS = 12
 
 
 class Run(NamedTuple):
@@ -52,7 +54,7 @@ class _Table:
         self.chunk = chunk
         self.rows = np.zeros((0, width), dtype=np.int64)
         self.runs: list[Run] = []
-        self.chunks = 0
+        self.chunks = self.elements = 0
         self.version = 0
         """Goes up whenever `rows` changes."""
         self._layout: list[Any] = []
@@ -75,7 +77,7 @@ class _Table:
             self._write(column, values)
         counts = -(-self.rows[:, SIZE] // self.chunk)
         self.rows[:, FIRST_CHUNK] = np.cumsum(counts) - counts
-        self.runs, self.chunks, self._known = [], 0, {}
+        self.runs, self.chunks, self.elements, self._known = [], 0, sum(sizes), {}
         for variant, members in groupby(range(len(sizes)), key=lambda row: dtypes[self._order[row]]):
             if length := int(counts[list(members)].sum()):
                 self.runs.append(Run(variant, self.chunks, self.chunks + length))
@@ -136,6 +138,7 @@ class UpdateTable(_Table):
     """The addresses of each weight, its gradient and its state.
 
     A kernel walks them in memory order, so any that lacks `exp_avg`'s dense strides is stepped via a copy.
+    With narrow moments that order must be row-major, since it decides the blocks and the rounding noise.
     """
 
     def __init__(self, device: torch.device, chunk: int) -> None:
@@ -148,11 +151,15 @@ class UpdateTable(_Table):
         weights, grads = metadata_of(batch.weights), metadata_of(batch.grads)
         state = [[weights.addresses] if c is batch.weights else extents(c) for c in batch.columns()[2:]]
         addresses = dict(enumerate([weights.addresses, grads.addresses, *(s[0] for s in state)], WEIGHT))
+        scales = {column: s for column, (_, s) in enumerate(batch.moments(), EXP_AVG_SCALES) if s}
+        state += map(extents, scales.values())
         layout = [weights.layout, grads.layout, state, list(batch.groups), list(batch.offsets)]
         if self._is_new(layout):
             check_batch(batch)
             self._stride_mismatches = _find_stride_mismatches(batch)
-            variants = zip(batch.weights, batch.masters, batch.grads, batch.exp_avgs, strict=True)
+            variants = zip(
+                batch.weights, batch.masters, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, strict=True
+            )
             self._plan(
                 [weight.numel() for weight in batch.weights],
                 [tuple(tensor.dtype for tensor in tensors) for tensors in variants],
@@ -176,6 +183,9 @@ class UpdateTable(_Table):
         self._update_addresses(WEIGHT, staged, addresses.get(WEIGHT), check=lambda: _check_disjoint(staged))
         for column, tensors in enumerate(operands.columns[1:], GRAD):
             self._update_addresses(column, tensors, addresses.get(column))
+        for column, tensors in scales.items():
+            self._update_addresses(column, tensors)
+            operands.columns.append(tensors)
         self._update_addresses(STEP, batch.steps, check=check_steps)
         return operands
 
@@ -193,7 +203,9 @@ def _find_stride_mismatches(batch: Batch) -> list[tuple[int, int, tuple[int, ...
     for row, tensors in enumerate(zip(*batch.columns(), strict=True)):
         if all(tensor.is_contiguous() for tensor in tensors):
             continue
-        template = torch.empty_like(batch.exp_avgs[row], device="meta")  # same strides, if those are dense
+        narrow = StateFormat(batch.exp_avgs[row].dtype, batch.exp_avg_sqs[row].dtype).is_narrow
+        order = torch.contiguous_format if narrow else torch.preserve_format  # which keeps dense strides
+        template = torch.empty_like(batch.exp_avgs[row], device="meta", memory_format=order)
         for column, tensor in enumerate(tensors, WEIGHT):
             unused = column == MASTER and tensor.dtype == batch.weights[row].dtype
             axes = zip(tensor.shape, tensor.stride(), template.stride(), strict=True)

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from nemo_optim.kernels.formats import StateFormat
 from nemo_optim.kernels.interface import is_capturing
 from nemo_optim.optimizers.base import ClippingOptimizer
 from nemo_optim.optimizers.hyperparameters import DeviceGroup, check_settings
+from nemo_optim.optimizers.masters import MASTER_KEYS, MasterPolicy
 
 
 class AdamBase(ClippingOptimizer):
+    state_format = StateFormat()
+    """The dtypes of the moments. This default serves pickles from before there was a choice."""
+    _masters: MasterPolicy
+
     def _add_groups(
         self,
         params: ParamsT,
@@ -37,6 +43,11 @@ class AdamBase(ClippingOptimizer):
         check_settings(defaults | {"amsgrad": amsgrad})
         self.capturable = bool(capturable)
         super().__init__(params, defaults | {"betas": tuple(betas)})
+
+    def state_bytes(self, dtype: torch.dtype) -> float:
+        """Return the bytes of moments and master that one element of a weight of this dtype takes."""
+        master = self._masters.key(dtype)
+        return self.state_format.bytes_per_element + (MASTER_KEYS[master].itemsize if master else 0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -1,9 +1,9 @@
 """The one `step` that all our optimizers share, and the interface to their saved state."""
 
-import signal
+import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.dispatch import resolve_backend
 from nemo_optim.kernels.interface import StepDecision
 from nemo_optim.optimizer_utils import params_of
-from nemo_optim.optimizers.state_dicts import FORMAT_VERSION, widen_remainders
+from nemo_optim.optimizers.state_dicts import format_version, make_reshardable
 from nemo_optim.parallel.backward import stop_listening
 from nemo_optim.parallel.dtensors import check_param
 from nemo_optim.parallel.fsdp import has_sharded_params, is_empty_fsdp1_shard, shard_plan
@@ -37,7 +37,12 @@ class StateShard(NamedTuple):
     offset: int
     step: Tensor | None
     tensors: dict[str, Tensor]
-    """The flat moments, and the master weights if any, under the key "master" or "remainder"."""
+    """The flat moments, keyed as `StateFormat` says, and any master, under "master" or "remainder"."""
+
+    @property
+    def size(self) -> int:
+        """How many of the parameter's elements it covers. Only the scales of 8-bit moments are shorter."""
+        return max(map(len, self.tensors.values()))
 
 
 class ClippingOptimizer(Optimizer):
@@ -164,11 +169,12 @@ class ClippingOptimizer(Optimizer):
     def _with_state_dict_hooks(self, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict: dict[str, Any] = save() | {"format_version": FORMAT_VERSION}
+        state_dict: dict[str, Any] = save()
         if has_sharded_params(params_of(self)):
-            state_dict["state"] = widen_remainders(state_dict["state"])
+            state_dict["state"] = make_reshardable(state_dict["state"], has_fsdp1_params(params_of(self)))
         for index in self._empty_fsdp1_shards():
             state_dict["state"].pop(index, None)
+        state_dict["format_version"] = format_version(state_dict["state"])
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -259,29 +265,38 @@ class ClippingOptimizer(Optimizer):
             )
 
 
-@contextmanager
-def stepping() -> Iterator[None]:
+def stepping() -> AbstractContextManager[None]:
     """Turn off autograd and inference mode. State made in inference mode could not be updated later."""
+    return _outside_inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def run_closure(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
     with torch.enable_grad():
-        return None if closure is None else closure()
+        return closure()
 
 
 @contextmanager
 def _deferring_ctrl_c() -> Iterator[None]:
-    """Defer Ctrl-C until the block ends, so that it never interrupts an update."""
-    handler, caught = signal.getsignal(signal.SIGINT), []
+    """Defer Ctrl-C until the block ends, so that it never interrupts an update.
+
+    `_signal` is `signal` without its search of an enum for each handler, which takes a tenth of a small step.
+    """
+    handler, caught = _signal.getsignal(_signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    _signal.signal(_signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(_signal.SIGINT, handler)
         for arguments in caught:
             handler(*arguments)

@@ -20,11 +20,12 @@ from nemo_optim.kernels.interface import StepDecision
 from nemo_optim.optimizer_utils import Params, params_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard, stepping
+from nemo_optim.optimizers.dtypes import DType, check_master_dtype, read_dtype, read_format, read_moment_dtype
 from nemo_optim.optimizers.hyperparameters import hyperparam_table
 from nemo_optim.optimizers.masters import MasterPolicy
+from nemo_optim.optimizers.moments import CONVERTED
 from nemo_optim.optimizers.sharded import options, state_dicts
 from nemo_optim.optimizers.sharded.apex import ApexInterface
-from nemo_optim.optimizers.sharded.options import DType
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.sharded.view import StateView
 from nemo_optim.optimizers.state_dicts import index_state
@@ -97,8 +98,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
     ) -> None:
         check_norm_type(norm_type)
         parallelism, kernels = ModelParallelism(model_parallel_group, tensor_parallel_group), Kernels(backend)
-        self.dtype = options.read_moment_dtype(dtype)
-        options.check_state_dtypes(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, self.dtype)
+        self.dtype = read_moment_dtype("dtype", dtype)
+        self.state_format = read_format(self.dtype, exp_avg_dtype, exp_avg_sq_dtype)
+        check_master_dtype(master_weight_dtype)
         if use_decoupled_grad:
             raise ValueError(
                 "use_decoupled_grad=True needs MegatronFusedAdam: this class reduces .grad itself"
@@ -107,8 +109,8 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             raise ValueError(
                 "DistributedFusedAdam shards its state itself. Leave ZeroRedundancyOptimizer out"
             )
-        self.grad_sync_dtype = options.read_dtype("grad_sync_dtype", grad_sync_dtype)
-        self.param_sync_dtype = options.read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
+        self.grad_sync_dtype = read_dtype("grad_sync_dtype", grad_sync_dtype)
+        self.param_sync_dtype = read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
         capacity = bucket_bytes(bucket_cap_mb) // self.grad_sync_dtype.itemsize
         offload = options.read_offload(offload_fraction, capturable)
         lookahead = options.read_lookahead(param_sync_lookahead)
@@ -118,7 +120,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             overlap_param_sync=overlap_param_sync,
         )
         # In apex, store_param_remainders=True comes with store_params=False.
-        masters = MasterPolicy(
+        self._masters = masters = MasterPolicy(
             bool(store_params or store_param_remainders), store_param_remainders is not False
         )
         # A temporary `grads` for checking the groups, which must exist before the reducer can be built.
@@ -137,9 +139,10 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             distributed_size,
         )
         data.check_disjoint(parallelism)
-        agreed = self.dtype, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
+        agreed = self.state_format, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
         data.check_same_on_all_ranks((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
-        self._layout = BucketLayout(data, capacity, self.device, partial(params_of, weakref.proxy(self)))
+        listed = partial(params_of, weakref.proxy(self))
+        self._layout = BucketLayout(data, capacity, self.device, listed, self.state_format.block)
         self._gatherer = WeightGatherer(lookahead)
         reducer = GradientReducer(
             self._layout,
@@ -149,7 +152,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             self._gatherer.start_remaining,
         )
         self.grads = ShardedGrads(self, max_norm, kernels, parallelism, reducer)
-        self._sharded = ShardedState(reducer, kernels, self.dtype, masters, offload)
+        self._sharded = ShardedState(reducer, kernels, self.state_format, masters, offload)
         self._adopt_new_params()
         self._state_view = StateView(self._sharded)
         vars(self).update(  # apex exposes its options as attributes
@@ -259,9 +262,11 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         if saved.has_masters and not self._sharded.masters.enabled:
             self.grads.warn_once("The state dict's master weights are dropped, because store_params=False.")
         self.load_groups(saved.settings)
-        state_dicts.load(self._sharded, saved, full="shard" not in state_dict)
+        converted = state_dicts.load(self._sharded, saved, full="shard" not in state_dict)
         if self.capturable:  # convert the loaded masters now, as a graph's replay cannot
             self._gather(self._sharded.flat_weights(), overlap=False)
+        if converted:
+            self.grads.warn_once(CONVERTED)
 
     def state_shards(self) -> list[StateShard]:
         return self._sharded.shards()

@@ -20,6 +20,7 @@ from nemo_optim.kernels.metadata import TensorList, metadata_of
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard
+from nemo_optim.optimizers.dtypes import DType, check_master_dtype, read_format, read_moment_dtype
 from nemo_optim.optimizers.hyperparameters import hyperparam_table
 from nemo_optim.optimizers.masters import (
     MASTER_KEYS,
@@ -28,12 +29,11 @@ from nemo_optim.optimizers.masters import (
     empty_state,
     stored_master,
 )
-from nemo_optim.optimizers.sharded.options import DType, check_state_dtypes, read_flags
+from nemo_optim.optimizers.moments import CONVERTED, copy_moments, fit_moments, has_format, zero_moments
+from nemo_optim.optimizers.sharded.options import read_flags
 from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state, read_adam
 from nemo_optim.parallel.model import ModelParallelism
 from nemo_optim.torch_internals import local_tensor, local_tensors, sharded_like
-
-_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class MegatronFusedAdam(AdamBase):
@@ -63,9 +63,11 @@ class MegatronFusedAdam(AdamBase):
             megatron-core's, if it is initialized.
         tensor_parallel_group: The tensor ranks among those. Needed only for a pipeline outside megatron-core.
         backend: "auto", "numba", "triton" or "torch".
+        dtype: The dtype of the moments: "fp32", "bf16" or "uint8", or that torch dtype. The narrow ones are
+            rounded stochastically. Masters stay exact.
         master_weight_dtype: Transformer Engine's keyword. Must be fp32, as a torch dtype or a string.
-        exp_avg_dtype: The same.
-        exp_avg_sq_dtype: The same.
+        exp_avg_dtype: The first moment's dtype, if it is not `dtype`.
+        exp_avg_sq_dtype: The second moment's dtype, if it is not `dtype`.
         use_decoupled_grad: Take a parameter's gradient from its `decoupled_grad` attribute, if that is set.
         foreach: Accepted from configs written for torch's AdamW, where it only chooses an implementation.
         fused: The same.
@@ -93,6 +95,7 @@ class MegatronFusedAdam(AdamBase):
         model_parallel_group: ProcessGroup | None = None,
         tensor_parallel_group: ProcessGroup | None = None,
         backend: str = "auto",
+        dtype: DType = "fp32",
         master_weight_dtype: DType = None,
         exp_avg_dtype: DType = None,
         exp_avg_sq_dtype: DType = None,
@@ -101,7 +104,8 @@ class MegatronFusedAdam(AdamBase):
         fused: bool | None = None,
     ) -> None:
         check_norm_type(norm_type)
-        check_state_dtypes(master_weight_dtype if master_weights else None, exp_avg_dtype, exp_avg_sq_dtype)
+        check_master_dtype(master_weight_dtype if master_weights else None)
+        self.state_format = read_format(read_moment_dtype("dtype", dtype), exp_avg_dtype, exp_avg_sq_dtype)
         (self.use_decoupled_grad,) = read_flags(use_decoupled_grad=use_decoupled_grad).values()
         parallelism = ModelParallelism(model_parallel_group, tensor_parallel_group)
         self.grads = LocalGrads(self, max_norm, Kernels(backend), parallelism)
@@ -143,9 +147,8 @@ class MegatronFusedAdam(AdamBase):
             states = [self._fit_state(param) for param in params]
             self._fitted = signature, list(map(len, states))
         batch = Batch(weights, found.tensors, [], [], [], [], found.groups, [0] * len(params))
+        self.state_format.add_moments(batch, states)
         for param, state in zip(params, states, strict=True):
-            batch.exp_avgs.append(state["exp_avg"])
-            batch.exp_avg_sqs.append(state["exp_avg_sq"])
             batch.masters.append(state["remainder"] if "remainder" in state else state.get("master", param))
             batch.steps.append(state["step"])
         if set(map(type, batch.steps)) - {Tensor}:  # the user has set a step count to a number
@@ -162,19 +165,17 @@ class MegatronFusedAdam(AdamBase):
         """Create a parameter's state, or convert it after the weight has changed device or dtype."""
         state, weight, key = self.state[param], local_tensor(param), self._masters.key(param.dtype)
         forms = [name for name in MASTER_KEYS if name in state]
-        placed = all(getattr(state.get(name), "device", None) == weight.device for name in _ADAM_KEYS)
-        if placed and forms == ([key] if key else []):
+        placed = getattr(state.get("step"), "device", None) == weight.device
+        if placed and has_format(state, self.state_format, weight.device) and forms == ([key] if key else []):
             return state
         if is_capturing(param.device):
             raise RuntimeError(
                 f"The state of {name_of(self, param)} would be made inside a CUDA graph, and so reset by "
                 "every replay. Run one step that reaches this parameter before the capture"
             )
-        if not all(name in state for name in _ADAM_KEYS):
-            state.update(_zero_state(param) | state)
-        for name in _ADAM_KEYS:
-            moved = torch.as_tensor(local_tensor(state[name]), dtype=torch.float32, device=weight.device)
-            state[name] = moved if name == "step" else sharded_like(param, moved)
+        fit_moments(param, state, self.state_format)
+        step = local_tensor(state.get("step", 0))
+        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
         if key:
             check_storage(weight, weight.device)
             state[key] = _convert_master(param, state, key)
@@ -196,7 +197,7 @@ class MegatronFusedAdam(AdamBase):
         self._fitted = None
         self.state.clear()
         for param, form in master_forms.items():
-            self.state[param] = _zero_state(param)
+            self.state[param] = self._zero_state(param)
             if form and self._masters.key(param.dtype):
                 self.state[param][form] = convert_master(param, None, form)
         return self.state_shards()
@@ -212,22 +213,28 @@ class MegatronFusedAdam(AdamBase):
         if saved.has_masters and not self._masters.enabled:
             self.grads.warn_once("The state dict's master weights are dropped, because master_weights=False.")
         self.load_groups(saved.settings)
-        self._fitted, loaded = None, {}
+        self._fitted, loaded, converted = None, {}, False
         for param in params_of(self):
-            entry = saved.state.get(param)
-            if self.capturable and "step" in self.state.get(param, {}):
-                loaded[param] = self._load_in_place(param, entry)
-            elif entry:
-                loaded[param] = _copy_state(param, entry)
+            entry, in_place = saved.state.get(param), self.capturable and "step" in self.state.get(param, {})
+            if entry or in_place:
+                state = self._zero_state(param)
+                if entry:
+                    converted |= _copy_entry(param, state, entry)
+                loaded[param] = self._load_in_place(param, state) if in_place else state
         self.state.clear()
         self.state.update(loaded | saved.other)
         for param, extra in saved.extras.items():
             self.state[param].update(extra)
+        if converted:
+            self.grads.warn_once(CONVERTED)
 
-    def _load_in_place(self, param: Tensor, entry: dict[str, Any] | None) -> dict[str, Tensor]:
+    def _zero_state(self, param: Tensor) -> dict[str, Tensor]:
+        step = torch.zeros((), dtype=torch.float32, device=param.device)
+        return {"step": step} | zero_moments(param, self.state_format)
+
+    def _load_in_place(self, param: Tensor, source: dict[str, Tensor]) -> dict[str, Tensor]:
         """Load into the existing tensors, whose addresses a captured graph may hold."""
         state = self._fit_state(param)
-        source = _copy_state(param, entry) if entry else _zero_state(param)
         if key := self._masters.key(param.dtype):
             source[key] = _convert_master(param, source, key)
         loaded = {name: state[name] for name in source if name in state}
@@ -242,19 +249,13 @@ def _convert_master(param: Tensor, state: dict[str, Tensor], key: str) -> Tensor
     return sharded_like(param, convert_master(local_tensor(param), stored, key))
 
 
-def _zero_state(param: Tensor) -> dict[str, Tensor]:
-    return {
-        "step": torch.zeros((), dtype=torch.float32, device=param.device),
-        "exp_avg": sharded_like(param, empty_state(local_tensor(param)).zero_()),
-        "exp_avg_sq": sharded_like(param, empty_state(local_tensor(param)).zero_()),
-    }
+def _copy_entry(param: Tensor, state: dict[str, Tensor], entry: dict[str, Any]) -> bool:
+    """Copy a saved entry into new state, and return whether its moments were converted.
 
-
-def _copy_state(param: Tensor, entry: dict[str, Any]) -> dict[str, Tensor]:
-    """Copy a saved entry. Its master is converted only at the next step, as weights may be loaded later."""
-    state = {"step": torch.full((), entry["step"], dtype=torch.float32, device=param.device)}
-    for name in TENSOR_KEYS:
-        if name in entry:
-            shard = empty_state(local_tensor(param), MASTER_KEYS.get(name, torch.float32))
-            state[name] = sharded_like(param, shard.copy_(entry[name]))
-    return state
+    Its master is converted only at the next step, as weights may be loaded later.
+    """
+    state["step"].fill_(entry["step"])
+    for name in MASTER_KEYS.keys() & entry:
+        shard = empty_state(local_tensor(param), MASTER_KEYS[name])
+        state[name] = sharded_like(param, shard.copy_(entry[name]))
+    return copy_moments({name: local_tensor(tensor) for name, tensor in state.items()}, entry)

@@ -4,6 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ def check_settings(group: dict[str, Any]) -> None:
 
 
 def _number(value: object) -> float:
+    if type(value) is float:
+        return value
     is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
     return float(value) if is_number else math.nan  # type: ignore[arg-type]
 
@@ -119,7 +122,9 @@ def hyperparam_table(groups: list[dict[str, Any]], device: torch.device) -> Tens
         return torch.stack([group.row(device) for group in groups])  # type: ignore[attr-defined]
     lrs = [group["lr"] for group in groups]
     rows = [_row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, lrs, strict=True)]
-    table = torch.tensor(rows, dtype=widest_float(device), device="cpu").to(device, non_blocking=True)
+    table = torch.from_numpy(np.array(rows, dtype=np.float64))
+    if device.type != "cpu":
+        table = table.to(widest_float(device)).to(device, non_blocking=True)
     for index, lr in enumerate(lrs):
         if isinstance(lr, Tensor):
             table[index, LR].copy_(lr.reshape(()))

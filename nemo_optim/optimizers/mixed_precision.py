@@ -17,6 +17,7 @@ from nemo_optim.grads.local import LocalGrads
 from nemo_optim.kernels.bits import read_master
 from nemo_optim.kernels.checks import check_gradient, check_weight
 from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.formats import has_codes
 from nemo_optim.kernels.interface import StepDecision, is_capturing
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.base import ClippingOptimizer, StateShard
@@ -241,6 +242,11 @@ class MixedPrecisionOptimizer(ClippingOptimizer):
         state, masters, name = dict(state_dict["state"]), {}, partial(name_of, self)
         for param, key, _ in pair_up(self.param_groups, state_dict["param_groups"]):
             entry = {k: v for k, v in state.pop(key, {}).items() if not _is_only_listed(k, v)}
+            if has_codes(entry):
+                raise ValueError(
+                    "This state dict has 8-bit moments, which only the fused Adams read. To widen them, load "
+                    "it into a MegatronFusedAdam with fp32 moments, and save that"
+                )
             check_shape(param, "weight", state_dict.get("shapes", {}).get(key, param.shape), name)
             for role in _SHAPED_LIKE_THE_WEIGHT:
                 if isinstance(entry.get(role), Tensor):

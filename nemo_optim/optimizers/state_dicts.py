@@ -2,6 +2,9 @@
 
 Format 1 is torch's layout with a top-level `format_version`. A parameter's entry holds `step`, `exp_avg`,
 `exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16, or the same integers in fp32).
+
+Format 2 adds 8-bit moments, each with `_codes` and `_scales` after its name. State without them is still
+saved as format 1, which older releases read.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,13 +15,15 @@ import torch
 from torch import Tensor
 
 from nemo_optim.checkpoint.versions import check_format_version
+from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, has_codes
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
-from nemo_optim.parallel.dtensors import saved_shard
-from nemo_optim.torch_internals import local_tensor, sharded_like
+from nemo_optim.optimizers.moments import describe_misfit, widened, with_global_scales
+from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
+from nemo_optim.torch_internals import local_tensor, sharded_like, wait_for_collective
 
-FORMAT_VERSION = 1
-TENSOR_KEYS = ("exp_avg", "exp_avg_sq", *MASTER_KEYS)
+FORMAT_VERSION = 2
+TENSOR_KEYS = (*MOMENT_KEYS, *MASTER_KEYS)
 _KNOWN_KEYS = {"step", "param", *TENSOR_KEYS}
 """The keys of a parameter's entry that we read. `param` is the master of apex's distributed Adam."""
 _NOT_SETTINGS = {"params", "step", "max_norm"}
@@ -46,19 +51,28 @@ def index_state(state: Mapping[Any, Any], params: list[Tensor]) -> dict[Any, Any
     return indexed | {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
-def widen_remainders(state: dict[Any, Any]) -> dict[Any, Any]:
-    """Return saved state with its remainders as fp32, which holds them exactly.
+def format_version(state: Mapping[Any, Any]) -> int:
+    """Return the oldest format that can hold some saved state."""
+    return (
+        FORMAT_VERSION if any(isinstance(entry, dict) and has_codes(entry) for entry in state.values()) else 1
+    )
 
-    Neither NCCL nor gloo can send int16, and FSDP1 gathers only state that is all of one dtype.
+
+def make_reshardable(state: dict[Any, Any], all_fp32: bool) -> dict[Any, Any]:
+    """Return saved state in a form that torch's tools can gather, send and reshard, with the same values.
+
+    Remainders become fp32, as neither NCCL nor gloo can send int16. `all_fp32` is for FSDP1, which gathers
+    only state that is all of one dtype and one shape.
     """
 
-    def widen(entry: Any) -> Any:
-        remainder: Any = entry.get("remainder") if isinstance(entry, dict) else None
-        if getattr(remainder, "dtype", None) != torch.int16:
-            return entry
-        return entry | {"remainder": sharded_like(remainder, local_tensor(remainder).float())}
+    def convert(entry: dict[str, Any]) -> dict[str, Any]:
+        entry = widened(entry) if all_fp32 else with_global_scales(entry)
+        remainder: Any = entry.get("remainder")
+        if getattr(remainder, "dtype", None) == torch.int16:
+            entry["remainder"] = sharded_like(remainder, local_tensor(remainder).float())
+        return entry
 
-    return {key: widen(entry) for key, entry in state.items()}
+    return {key: convert(entry) if isinstance(entry, dict) else entry for key, entry in state.items()}
 
 
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
@@ -140,7 +154,7 @@ def read_adam(
             continue
         # torch keeps a step count per parameter, apex's FusedAdam per group, and its distributed Adam one.
         step = entry.get("step", saved_group.get("step") if shared_step is None else shared_step)
-        tensors: dict[str, Any] = {k: entry.get(k) for k in ("exp_avg", "exp_avg_sq")}
+        tensors: dict[str, Any] = {k: entry.get(k) for m in MOMENTS for k in m.keys_with(m.key_in(entry))}
         if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise ValueError(
                 f"The saved state of {name(param)} has the keys {sorted(full_entry)}. "
@@ -148,9 +162,30 @@ def read_adam(
             )
         tensors |= read_saved_master(entry, param, name)
         for role, tensor in tensors.items():
-            check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
-        state[param] = {"step": float(step)} | {k: saved_shard(param, k, v) for k, v in tensors.items()}
+            if role not in SCALE_KEYS:
+                check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
+        state[param] = {"step": float(step)} | _own_shards(param, tensors, name)
     return SavedAdam(read_settings(groups, state_dict["param_groups"]), state, extras, deepcopy(entries))
+
+
+def _own_shards(
+    param: Tensor, tensors: dict[str, Tensor], name: Callable[[Tensor], str]
+) -> dict[str, Tensor]:
+    """Check the scales among a parameter's saved tensors, and return this rank's part of each tensor."""
+    local = {
+        role: wait_for_collective(local_tensor(t)) if is_dtensor(t) else t for role, t in tensors.items()
+    }
+    for moment in MOMENTS:
+        if problem := describe_misfit(moment, local, local[moment.key_in(local)].shape):
+            raise ValueError(
+                f"The state dict does not fit {name(param)}: the saved {problem}. Nothing was loaded"
+            )
+    if is_dtensor(param) and has_codes(tensors) and not any(map(is_dtensor, tensors.values())):
+        tensors = widened(tensors)  # the full tensor's blocks are not the shard's
+    return {
+        role: local[role] if role in SCALE_KEYS else saved_shard(param, role, t)
+        for role, t in tensors.items()
+    }
 
 
 def _copy_to(value: Any, device: torch.device) -> Any:

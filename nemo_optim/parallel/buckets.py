@@ -1,5 +1,6 @@
 """Assigns every element of every parameter to a bucket, and to one rank's slice of that bucket."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -101,7 +102,11 @@ class BucketLayout:
     It uses nothing that may differ between ranks, so all ranks get the same layout.
     """
 
-    def __init__(self, data: DataParallelism, capacity: int, device: torch.device, listed: Listed) -> None:
+    def __init__(
+        self, data: DataParallelism, capacity: int, device: torch.device, listed: Listed, block: int = 1
+    ) -> None:
+        self.alignment = math.lcm(ALIGNMENT, block)
+        """No slice cuts a block of quantized state, so that state is the same at any number of ranks."""
         self.data, self.capacity, self.device, self.listed = data, capacity, device, listed
         self.params: list[Tensor] = []
         """The parameters that `adopt_new_params` has seen, whether or not they are in a bucket yet."""
@@ -118,7 +123,7 @@ class BucketLayout:
         return param in self._placed and param not in self.retired
 
     def copy(self) -> "BucketLayout":
-        clone = BucketLayout(self.data, self.capacity, self.device, self.listed)
+        clone = BucketLayout(self.data, self.capacity, self.device, self.listed, self.alignment)
         clone.params, clone.buckets, clone.history = list(self.params), list(self.buckets), list(self.history)
         clone.places, clone._placed = dict(self.places), dict(self._placed)
         return clone
@@ -164,7 +169,7 @@ class BucketLayout:
             apart = id(param) if _is_tied(param) else None
             kinds[self.data.sharding(param), param.dtype, keeps_full_gradient(param), apart].append(param)
         for (sharding, dtype, late, _), members in kinds.items():
-            for width, fragments in _cut(members, sharding.size, self.capacity):
+            for width, fragments in _cut(members, sharding.size, self.capacity, self.alignment):
                 self.buckets.append(bucket := Bucket(sharding, dtype, late, width, fragments))
                 for fragment in fragments:
                     self.places.setdefault(fragment.param, []).append((bucket, fragment))
@@ -182,22 +187,24 @@ class BucketLayout:
                 )
 
 
-def _cut(params: list[Tensor], ranks: int, capacity: int) -> Iterator[tuple[int, list[Fragment]]]:
+def _cut(
+    params: list[Tensor], ranks: int, capacity: int, alignment: int
+) -> Iterator[tuple[int, list[Fragment]]]:
     """Lay parameters end to end, and cut them into buckets. Every bucket but the last is full.
 
     Saved shards depend on this layout, so it must stay the same in every release.
     """
-    left = sum(_round_up(param.numel(), ALIGNMENT) for param in params)
+    left = sum(_round_up(param.numel(), alignment) for param in params)
     index = offset = 0
     while left > 0:
         width = min(
-            max(capacity // ranks // ALIGNMENT, 1) * ALIGNMENT, _round_up(-(-left // ranks), ALIGNMENT)
+            max(capacity // ranks // alignment, 1) * alignment, _round_up(-(-left // ranks), alignment)
         )
         fragments, start = [], 0
         while start < width * ranks and index < len(params):
             size = min(params[index].numel() - offset, width * ranks - start)
             fragments.append(Fragment(params[index], offset, start, size))
-            start, offset = start + _round_up(size, ALIGNMENT), offset + size
+            start, offset = start + _round_up(size, alignment), offset + size
             if offset == params[index].numel():
                 index, offset = index + 1, 0
         left -= width * ranks

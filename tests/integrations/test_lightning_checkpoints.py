@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
 
 from nemo_optim.integrations.lightning import consolidate_checkpoint
+from nemo_optim.optimizers.moments import widened
 from tests.integrations.lightning_support import (
     OPTIMIZERS,
     Model,
@@ -283,7 +284,30 @@ def test_format_1_loads_and_a_later_one_is_refused(ranks, tmp_path):
 
     later = shutil.copytree(FIXTURE / "half.ckpt", tmp_path / "later.ckpt")
     checkpoint = torch.load(later / "lightning.pt")
-    checkpoint["nemo_optim_shards"]["format_version"] = 2
+    checkpoint["nemo_optim_shards"]["format_version"] = 3
     torch.save(checkpoint, later / "lightning.pt")
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         consolidate_checkpoint(later, tmp_path / "whole.ckpt")
+
+
+def widen(saved):
+    return saved | {"state": [{i: widened(entry) for i, entry in state.items()} for state in saved["state"]]}
+
+
+def load_as_fp32(path):
+    with pytest.warns(UserWarning, match="at most one more rounding"):
+        return load(path, "bf16-true", "sharded")
+
+
+def test_8_bit_moments_resume_exactly(ranks, tmp_path):
+    ranks.run(2, resume, tmp_path / "half.ckpt", "bf16-true", "zero2", {"dtype": "uint8"})
+    assert torch.load(tmp_path / "half.ckpt/lightning.pt")["nemo_optim_shards"]["format_version"] == 2
+
+
+def test_format_2_loads_at_any_size_and_dtype(ranks, tmp_path):
+    fixture, options = FIXTURE.with_name("format2-lightning"), {"dtype": "uint8"}
+    path, half = fixture / "half.ckpt", torch.load(fixture / "state.pt", weights_only=True)
+    same(ranks.run(1, load, path, "bf16-true", "sharded", "zero2", options), [half])
+    same(ranks.run(2, load_as_fp32, path), [widen(half)] * 2)
+    consolidate_checkpoint(path, tmp_path / "whole.ckpt")
+    same(load(tmp_path / "whole.ckpt", "bf16-true", "fused", None, options), half)

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from nemo_optim.kernels.gpu import backend as triton_backend
 from nemo_optim.kernels.interface import HYPERPARAM_COLUMNS, StepDecision
-from tests.kernels.variants import VARIANTS, name, one_row
+from tests.kernels.variants import VARIANTS, in_dtypes, name, one_row
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -38,7 +38,7 @@ def compile_every_variant(target):
     shared = {key: value for key, value in triton_backend.OPTIONS.items() if key not in vendors["cuda"]}
     found, options = {}, shared | vendors[target.backend]
     for variant in VARIANTS:
-        weight, master, grad, moment = (torch.zeros(1, dtype=dtype) for dtype in variant)
+        weight, master, grad = (torch.zeros(1, dtype=dtype) for dtype in variant[:3])
         labels = {"measure": f"measure {name(variant[2:3])}", "update": f"update {name(variant)}"}
 
         def compile_only(kernel, programs, *args, labels=labels, **constants):
@@ -48,7 +48,7 @@ def compile_every_variant(target):
         triton_backend.launch = compile_only
         backend = triton_backend.TritonBackend(torch.device("cpu"))
         backend.measure([grad], [True], torch.ones(()))
-        update = backend.prepare(one_row("cpu", weight, grad, moment, moment, master))
+        update = backend.prepare(in_dtypes(one_row("cpu", weight, grad, master=master), *variant[3:]))
         hyperparams = torch.zeros(1, HYPERPARAM_COLUMNS, dtype=torch.float64)
         update(hyperparams, StepDecision(torch.ones(()), torch.tensor(False)))
     return found

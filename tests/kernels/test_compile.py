@@ -1,4 +1,7 @@
-"""Every variant of the Triton kernels compiles for real GPUs, and the sm_90 code has the right shape."""
+"""The Triton kernels compile for real GPUs, and the sm_90 code has the right shape.
+
+With NEMO_OPTIM_ALL_VARIANTS=1 this covers every mix of dtypes, which takes several times as long.
+"""
 
 import json
 import os
@@ -56,11 +59,14 @@ def wide(report, instruction):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=name)
 def test_the_update_moves_every_aligned_byte_sixteen_at_a_time(reports, variant):
-    weight, master, grad, moment = variant
-    written = weight.itemsize + (master != weight) * master.itemsize + 2 * moment.itemsize
+    """A thread has eight elements, so it moves the codes of an 8-bit moment in one access of eight bytes."""
+    weight, master, grad, *moments = variant
+    floats = [moment for moment in moments if moment.is_floating_point]
+    written = weight.itemsize + (master != weight) * master.itemsize + sum(m.itemsize for m in floats)
     report, elements = reports["sm_90"][f"update {name(variant)}"], 8
     assert wide(report, "STG") == elements * written // 16
     assert wide(report, "LDG") == elements * (written + grad.itemsize) // 16
+    assert report["accesses"].count("STG.E.64") == len(moments) - len(floats)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.variants import VARIANTS, apply, name, one_row
+from tests.kernels.variants import VARIANTS, apply, everything, in_dtypes, name, one_row
 from tests.support.targets import assert_same
 
 PATTERNS = torch.arange(-(2**15), 2**15, dtype=torch.int32)
@@ -94,22 +94,25 @@ def test_no_nan_rounds_to_a_number(target, master_dtype):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=name)
 def test_every_variant_has_the_bits_of_the_reference(compiled, variant):
-    weight_dtype, master_dtype, grad_dtype, moment_dtype = variant
+    weight_dtype, master_dtype, grad_dtype, *moment_dtypes = variant
     size = 2048 + 77
     exact = torch.randn(size) * 10.0 ** torch.randint(-6, 3, (size,))
     masters = {weight_dtype: None, torch.int16: torch.randint(-32768, 32768, (size,)).short()}
     tensors = (
         exact.to(weight_dtype),
         torch.randn(size).to(grad_dtype),
-        torch.randn(size).to(moment_dtype),
-        torch.rand(size).to(moment_dtype),
+        torch.randn(size),
+        torch.rand(size),
         masters.get(master_dtype, exact),
     )
-    ours, reference = (one_row(device, *tensors, offset=2**32 - 100) for device in (compiled.device, "cpu"))
+    ours, reference = (
+        in_dtypes(one_row(device, *tensors, offset=2**32 - 100), *moment_dtypes)
+        for device in (compiled.device, "cpu")
+    )
     for _ in range(2):
         apply(compiled.backend, ours, lr=0.01, weight_decay=0.1, factor=0.3)
         apply("torch", reference, lr=0.01, weight_decay=0.1, factor=0.3)
-    assert_same(ours.columns(), reference.columns())
+    assert_same(everything(ours), everything(reference))
 
 
 def test_bf16_moments_decay_on_average_at_a_beta_of_0_999(target):

@@ -149,3 +149,11 @@ def test_the_launcher_runs_the_script_under_torchrun(straight, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     assert done.stdout.count("the optimizer is nemo-optim's fused Adam") == 1
     assert read_run(tmp_path, done.stdout, ours=True).steps == straight(2, f"--bf16 {SHARDED}")[0].steps
+
+
+def test_narrow_moments_follow_stock_and_resume_exactly(straight):
+    flags = f"--bf16 {SHARDED}"
+    narrow = f"{flags} --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype fp8"
+    run, load = straight(2, narrow)
+    assert_close(run, straight(2, flags, ours=False)[0])
+    assert pretrain(2, narrow, *load).column("loss") == run.column("loss")[4:]

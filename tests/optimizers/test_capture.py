@@ -14,13 +14,13 @@ from tests.support.targets import FLOATS, assert_same, fill_grads, snapshot
 class Job:
     """Scale, backward, step and update, on gradients that are new tensors each time."""
 
-    def __init__(self, target, lr=1e-2, capturable=True):
+    def __init__(self, target, lr=1e-2, capturable=True, dtype="fp32"):
         torch.manual_seed(0)
         self.device = target.device
         self.params = [p for dtype in FLOATS for p in target.params((5, 3), 1100, dtype=dtype)]
         self.inputs = [torch.ones_like(param) for param in self.params]
         groups = [{"params": self.params[::2]}, {"params": self.params[1::2], "weight_decay": 0.1}]
-        self.optimizer = target.adam(groups, lr=lr, max_norm=1.0, capturable=capturable)
+        self.optimizer = target.adam(groups, lr=lr, max_norm=1.0, capturable=capturable, dtype=dtype)
         self.scaler = GradScaler(self.device, init_scale=8, growth_interval=2, hysteresis=2)
 
     def feed(self, seed, overflow=False):
@@ -41,9 +41,9 @@ class Job:
         return snapshot(self.optimizer), list(self.optimizer.last_step), self.scaler.state_dict()["scale"]
 
 
-def twins(target, **options):
+def twins(target, dtype="fp32", **options):
     """An eager job and a captured one, level with each other, and the replay."""
-    eager, graphed = Job(target, capturable=False), Job(target, **options)
+    eager, graphed = Job(target, capturable=False, dtype=dtype), Job(target, dtype=dtype, **options)
     for job in (eager, eager, graphed):
         job.step()
     return eager, graphed, capture(graphed.step, target.device)
@@ -58,8 +58,9 @@ def advance(eager, graphed, replay, seed, overflow=False):
     assert bool(graphed.optimizer.last_step.skipped) == overflow
 
 
-def test_replays_follow_new_gradients_learning_rates_and_overflows(triton):
-    eager, graphed, replay = twins(triton)
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "uint8"])
+def test_replays_follow_new_gradients_learning_rates_and_overflows(triton, dtype):
+    eager, graphed, replay = twins(triton, dtype)
     scales = []
     for seed, overflow in enumerate([False, True, True, False, False]):
         for job in (eager, graphed):

@@ -28,11 +28,10 @@ def test_transformer_engines_dtypes_are_taken_in_any_spelling(adam, fp32):
 
 
 @both_adams
-@pytest.mark.parametrize("keyword", DTYPE_KEYWORDS)
 @pytest.mark.parametrize("dtype", [torch.float16, "torch.bfloat16", "uint8", "quarter"], ids=repr)
-def test_another_dtype_is_refused_by_name(adam, keyword, dtype):
-    with pytest.raises(ValueError, match=keyword):
-        adam(CPU.params(4), **{keyword: dtype})
+def test_another_dtype_of_master_is_refused_by_name(adam, dtype):
+    with pytest.raises(ValueError, match="master_weight_dtype"):
+        adam(CPU.params(4), master_weight_dtype=dtype)
 
 
 def test_torchs_choice_of_implementation_is_accepted_and_changes_nothing():

@@ -123,7 +123,7 @@ def test_torch_loads_ours():
         (lambda s: s["state"][1].pop("exp_avg_sq"), r"'b'.*not from an Adam"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"\[1\] parameters.*\[2\]"),
         (lambda s: s["param_groups"][0].update(amsgrad=True), "amsgrad"),
-        (lambda s: s.update(format_version=2), "Upgrade"),
+        (lambda s: s.update(format_version=3), "Upgrade"),
         (lambda s: s.pop("state"), "not an optimizer's state dict"),
     ],
 )

@@ -144,7 +144,10 @@ class Zero2Strategy(DDPStrategy):
             raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
         optimizers: list[Any] = self.optimizers
         chunks = [chunk for number in numbers for chunk in sharded.own_chunks(optimizers[number], number)]
-        folders.save((nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks)
+        quantized = any(optimizers[number].state_format.is_quantized for number in numbers)
+        folders.save(
+            (nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks, quantized
+        )
 
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if (folder := find_folder(checkpoint_path)) is not None:

@@ -16,6 +16,10 @@ from typing import Any
 from nemo_optim.integrations import megatron as integration
 
 _MODULE = "megatron.core.optimizer"
+_PRECISION_SETTINGS = (
+    *("use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype"),
+    *("main_grads_dtype", "main_params_dtype"),
+)
 
 
 class _Replacer:
@@ -50,6 +54,20 @@ class _Replacer:
             return optimizer
 
         module.get_megatron_optimizer = get_megatron_optimizer
+        _allow_narrow_moments(module.OptimizerConfig)
+
+
+def _allow_narrow_moments(config_class: Any) -> None:
+    """Hide the settings for narrow state from the config's checks, which demand Transformer Engine."""
+    check = config_class.__post_init__
+
+    def check_the_rest(config: Any) -> None:
+        hidden = {name: getattr(config, name) for name in _PRECISION_SETTINGS}
+        vars(config).update({name: getattr(config_class, name) for name in hidden})  # the defaults
+        check(config)
+        vars(config).update(hidden)
+
+    config_class.__post_init__ = check_the_rest
 
 
 def main(arguments: list[str]) -> None:

@@ -15,10 +15,10 @@ from nemo_optim.kernels.metadata import TensorList
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.masters import MasterPolicy, stored_master
+from nemo_optim.optimizers.moments import CONVERTED, copy_moments, widened
 from nemo_optim.optimizers.state_dicts import SavedAdam, read_adam
 from nemo_optim.parallel.model import NormScope
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _DECAY_MODES = ("adam_w_mode", "decoupled_weight_decay")
 
 
@@ -89,6 +89,8 @@ class PartAdam(MegatronFusedAdam):
             groups or [{"params": []}],  # torch refuses an empty list
             adam_w_mode=config.decoupled_weight_decay,
             store_param_remainders=config.store_param_remainders,
+            exp_avg_dtype=_moment_dtype(config.exp_avg_dtype),
+            exp_avg_sq_dtype=_moment_dtype(config.exp_avg_sq_dtype),
         )
         del self.param_groups[len(groups) :]
         self.grads = BufferGrads(self, sources, group, device)
@@ -127,6 +129,25 @@ class PartAdam(MegatronFusedAdam):
         else:
             state["master"].copy_(value)
 
+    def moments(self, weight: Tensor) -> dict[str, Tensor]:
+        """Return the moments in fp32, as Megatron saves them. Narrow ones convert back exactly.
+
+        Those are rebuilt for each checkpoint, so they are returned in host memory, as in `master_to_save`.
+        """
+        wide = widened(self.state[weight])
+        return {
+            moment.name: wide[moment.name] if dtype == torch.float32 else wide[moment.name].cpu()
+            for moment, dtype in self.state_format.moments()
+        }
+
+    def set_moments(self, weight: Tensor, saved: Mapping[str, Tensor]) -> None:
+        """Set the moments from saved ones, or to zero if there are none."""
+        if not saved:
+            for key in self.state_format.dtypes():
+                self.state[weight][key].zero_()
+        elif copy_moments(self.state[weight], saved):
+            self.grads.warn_once(CONVERTED)
+
     def reset_master(self, weight: Tensor) -> None:
         """Make a master equal to its weight."""
         has_remainder = "remainder" in self.state[weight]
@@ -135,7 +156,7 @@ class PartAdam(MegatronFusedAdam):
     def state_dict(self) -> dict[str, Any]:
         """Return the moments and the groups. Megatron saves the masters apart from them."""
         groups, params = self.save_groups(), params_of(self)
-        state = {index: {key: self.state[p][key] for key in MOMENTS} for index, p in enumerate(params)}
+        state = {index: self.moments(p) for index, p in enumerate(params)}
         for group in groups:
             del group["adam_w_mode"]
             for index in group["params"] if self._saves_step_per_param else ():
@@ -170,9 +191,13 @@ class PartAdam(MegatronFusedAdam):
             for weight in group["params"]:
                 state, entry = self.state[weight], saved.state.get(weight, {})
                 state["step"].fill_(group["step"])
-                for key in MOMENTS:
-                    state[key].copy_(entry.get(key, 0.0))
+                self.set_moments(weight, entry)
                 if "master" in entry:
                     self.set_master(weight, entry["master"])
                 elif not entry:
                     self.reset_master(weight)
+
+
+def _moment_dtype(value: torch.dtype | str) -> torch.dtype | str:
+    """Megatron's flag says fp8 for 8 bits, which its parser turns into uint8."""
+    return torch.uint8 if value == "fp8" else value

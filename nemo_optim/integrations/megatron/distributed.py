@@ -14,7 +14,6 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nemo_optim.integrations.megatron.adam import MOMENTS
 from nemo_optim.integrations.megatron.options import refusal
 from nemo_optim.integrations.megatron.parts import Part, or_empty
 
@@ -92,13 +91,11 @@ class DistributedPart(Part, DistributedOptimizer):
 
     def _get_main_param_and_optimizer_states(self, model_param: Tensor) -> dict[str, Tensor]:
         weight = self._weights[model_param]
-        state = self.optimizer.state[weight]
         saved = self.optimizer.master_to_save(weight, as_remainder=self._saves_remainder(weight))
-        return {"param": saved} | {key: state[key] for key in MOMENTS}
+        return {"param": saved} | self.optimizer.moments(weight)
 
     def _set_main_param_and_optimizer_states(self, model_param: Tensor, tensors: dict[str, Tensor]) -> None:
         weight, master = self._weights[model_param], tensors["param"]
-        for key in MOMENTS:
-            self.optimizer.state[weight][key].copy_(tensors[key])
+        self.optimizer.set_moments(weight, tensors)
         # Some formats pass every tensor through an fp32 buffer.
         self.optimizer.set_master(weight, master.short() if self._saves_remainder(weight) else master)

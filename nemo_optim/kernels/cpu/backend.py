@@ -15,7 +15,7 @@ from nemo_optim.kernels.cpu import kernels
 from nemo_optim.kernels.cpu.intrinsics import TAGS
 from nemo_optim.kernels.cpu.threads import run_on_threads
 from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Update
-from nemo_optim.kernels.table import SIZE, MeasureTable, Operands, UpdateTable
+from nemo_optim.kernels.table import MeasureTable, Operands, UpdateTable
 
 CHUNK = 1 << 16
 """Elements per chunk. It is fixed, so that the norm does not depend on the number of threads."""
@@ -24,21 +24,20 @@ _ELEMENTS_PER_THREAD = 1 << 17
 
 
 class NumbaBackend:
+    on_host = True
+
     def __init__(self, device: torch.device) -> None:
         self._measured = MeasureTable(device, CHUNK)
         self._updated = UpdateTable(device, CHUNK)
-        self._sums = torch.empty(0, dtype=torch.float64, device=device)
 
     def measure(self, grads: list[Tensor], counted: list[bool], inv_scale: Tensor) -> Tensor:
         table = self._measured
         operands = table.refresh(grads, counted)
         _check_fp16(table, grads)
-        if len(self._sums) != table.chunks:
-            self._sums = self._sums.new_empty(table.chunks)
-        sums = self._sums.numpy()
-        _launch(kernels.measure, table, operands, _view(inv_scale), sums)
-        with np.errstate(all="ignore"):  # NumPy's sum, as torch's depends on its thread count
-            return torch.from_numpy(np.asarray(sums.sum()))
+        sums = np.empty(table.chunks)
+        _launch(kernels.measure, table, operands, inv_scale.item(), sums)
+        # NumPy's sum, as torch's depends on its thread count.
+        return torch.from_numpy(np.asarray(np.add.reduce(sums)))
 
     def prepare(self, batch: Batch) -> Update:
         operands = self._updated.refresh(batch)
@@ -46,29 +45,30 @@ class NumbaBackend:
         return partial(self._update, operands)
 
     def _update(self, operands: Operands, hyperparams: Tensor, decision: StepDecision) -> None:
-        table, found_inf = self._updated, _view(decision.found_inf)
+        if decision.found_inf:
+            return
+        table = self._updated
         coefficients = np.empty((len(table.rows), COEFFICIENTS), dtype=np.float32)
-        kernels.decide(table.rows, hyperparams.numpy(), found_inf, coefficients)
-        _launch(kernels.update, table, operands, coefficients, _view(decision.grad_scale), found_inf)
+        kernels.decide(table.rows, hyperparams.numpy(), coefficients)
+        _launch(kernels.update, table, operands, coefficients, decision.grad_scale.item())
         operands.write_back()
 
 
 def _launch(
     kernel: Callable[..., None], table: MeasureTable | UpdateTable, operands: Operands, *args: Any
 ) -> None:
-    def work(keep_alive: Operands, *head: Any, tags: list[Any]) -> None:
-        kernel(*head, *args, *tags)
-
-    threads = min(torch.get_num_threads(), 1 + int(table.rows[:, SIZE].sum()) // _ELEMENTS_PER_THREAD)
+    threads = min(torch.get_num_threads(), 1 + table.elements // _ELEMENTS_PER_THREAD)
     for run in table.runs:
         counter = np.array([run.first], dtype=np.int64)
-        tags = [TAGS[dtype] for dtype in run.dtypes]
-        job = partial(work, operands, table.rows, counter, run.end, CHUNK, tags=tags)
-        run_on_threads(job, min(threads, run.end - run.first))
+        arguments = table.rows, counter, run.end, CHUNK, *args, *map(TAGS.get, run.dtypes)
+        if threads == 1:
+            kernel(*arguments)
+        else:
+            run_on_threads(partial(_work, operands, kernel, *arguments), min(threads, run.end - run.first))
 
 
-def _view(scalar: Tensor) -> np.ndarray:
-    return scalar.numpy().reshape(1)
+def _work(keep_alive: Operands, kernel: Callable[..., None], *arguments: Any) -> None:
+    kernel(*arguments)
 
 
 def _check_fp16(table: MeasureTable | UpdateTable, tensors: list[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The CPU kernels. `reference.py` and `bits.py` explain the arithmetic.
+"""The CPU kernels. `reference.py` explains the arithmetic.
 
 No fast-math flag is set, so results are the same on every CPU and infinities are not assumed away.
 
@@ -12,34 +12,48 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import float32, int64
+from numba import float32, float64, int64
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from nemo_optim.kernels import interface, table
-from nemo_optim.kernels.bits import HALF_ULP, MIX1, MIX2, QUIET_NAN, STEP_STRIDE
+from nemo_optim.kernels.bits import STEP_STRIDE
+from nemo_optim.kernels.blocks import BLOCK
+from nemo_optim.kernels.cpu.formats import (
+    FIRST,
+    SECOND,
+    block_scale,
+    inline,
+    read_master,
+    read_moment,
+    write_master,
+    write_moment,
+)
 from nemo_optim.kernels.cpu.intrinsics import (
-    IS_BF16,
-    IS_FP16,
-    IS_INT16,
+    copy_bytes,
     fetch_add,
-    indices,
+    itemsize,
     kind,
     load,
+    load_float,
     prefetch,
     span,
-    store,
+    span_for,
+    store_float,
+    zeroed_scratch,
     zeros,
 )
-from nemo_optim.kernels.cpu.vectors import bits_of, fabs, from_bits, reduce_sum, sqrt, through_fp16, where
+from nemo_optim.kernels.cpu.vectors import fabs, reduce_sum, sqrt, surely_finite, where
+from nemo_optim.kernels.interface import COEFFICIENTS, COLUMN_OF, Coefficients
 
 _MAX, _TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
-_WIDTH = 32
-"""Elements per vector. Those left over at the end of a tensor are processed one by one."""
+_WIDTH = BLOCK
+"""Elements per vector: four registers of AVX2 or two of AVX-512, and one block of an 8-bit moment."""
+_SCRATCH_BYTES = 5 * 4 * _WIDTH
+"""Room for one block of each of the five tensors that the update walks."""
 _MEASURE_BLOCK = 512
 """Squares are summed in an fp32 vector within a block of this many elements, and in fp64 across blocks."""
 _MEASURE_AHEAD, _UPDATE_AHEAD = 2048, 512
 """How many elements ahead each pass prefetches."""
-
-_inline = numba.njit(error_model="numpy", forceinline=True)
 
 
 def _kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -54,7 +68,7 @@ def _kernel(function: Callable[..., None]) -> Callable[..., None]:
         return numba.njit(nogil=True, error_model="numpy")(function)
 
 
-@_inline
+@inline
 def _locate(rows: Any, chunk: int, length: int) -> tuple[int, int, int]:
     """Find a chunk's row in the table, and the range of its elements."""
     low, high = 0, len(rows)
@@ -66,9 +80,11 @@ def _locate(rows: Any, chunk: int, length: int) -> tuple[int, int, int]:
 
 
 @_kernel
-def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums: Any, grad_tag: Any) -> None:
+def measure(
+    rows: Any, counter: Any, end: int, length: int, inv_scale: float, sums: Any, grad_tag: Any
+) -> None:
     """Write the sum of squares of each chunk that this thread takes from the shared counter."""
-    unscale = inv_scale[0]
+    unscale = float32(inv_scale)
     while True:
         chunk = fetch_add(counter)
         if chunk >= end:
@@ -89,88 +105,116 @@ def measure(rows: Any, counter: Any, end: int, length: int, inv_scale: Any, sums
 
 
 @_kernel
-def decide(rows: Any, hyperparams: Any, found_inf: Any, coefficients: Any) -> None:
+def decide(rows: Any, hyperparams: Any, coefficients: Any) -> None:
     """Increment each tensor's step count, and compute its coefficients in fp64."""
-    if found_inf[0]:
-        return
     for row in range(len(rows)):
-        count = load(float32(0), rows[row, table.STEP], span(0, 1)) + 1
-        store(float32(0), rows[row, table.STEP], span(0, 1), count)
-        h, c, step = hyperparams[rows[row, table.GROUP]], coefficients[row], reduce_sum(count)
-        c[0], c[1] = h[interface.ONE_MINUS_BETA1], h[interface.ONE_MINUS_BETA2]
-        c[2], c[3] = h[interface.EPS], h[interface.L2]
-        c[4] = h[interface.LR] * h[interface.DECAY]
-        c[5] = h[interface.LR] / -math.expm1(step * h[interface.LOG_BETA1])
-        c[6] = 1 / math.sqrt(-math.expm1(step * h[interface.LOG_BETA2]))
-        c[7] = step
+        count = load_float(rows[row, table.STEP], 0) + float32(1)
+        store_float(rows[row, table.STEP], 0, count)
+        h, c, step = hyperparams[rows[row, table.GROUP]], coefficients[row], float64(count)
+        c[COLUMN_OF.one_minus_beta1] = h[interface.ONE_MINUS_BETA1]
+        c[COLUMN_OF.one_minus_beta2] = h[interface.ONE_MINUS_BETA2]
+        c[COLUMN_OF.eps], c[COLUMN_OF.l2] = h[interface.EPS], h[interface.L2]
+        c[COLUMN_OF.decay] = h[interface.LR] * h[interface.DECAY]
+        c[COLUMN_OF.step_size] = h[interface.LR] / -math.expm1(step * h[interface.LOG_BETA1])
+        c[COLUMN_OF.rsqrt_correction2] = 1 / math.sqrt(-math.expm1(step * h[interface.LOG_BETA2]))
+        c[COLUMN_OF.step] = step
 
 
-@_inline
-def _read_master(weight_tag: Any, weight: int, master_tag: Any, master: int, elements: Any) -> Any:
-    wide = load(weight_tag, weight, elements)
-    if kind(master_tag) == kind(weight_tag):
-        return wide
-    stored = load(master_tag, master, elements)
-    if kind(master_tag) == IS_INT16:
-        joined = from_bits(bits_of(wide) + bits_of(stored))
-        return where(joined == joined, joined, wide)
-    if kind(weight_tag) == IS_FP16:
-        return where(through_fp16(stored) == wide, stored, wide)
-    near = bits_of(stored) - bits_of(wide) + HALF_ULP <= 2 * HALF_ULP
-    return where(near & (stored == stored), stored, wide)
-
-
-@_inline
-def _bits_for_rounding(value: Any) -> Any:
-    """Return a number's bits, to be rounded by adding an offset and dropping the low 16. A NaN stays NaN."""
-    return where(value == value, bits_of(value), QUIET_NAN)
-
-
-@_inline
-def _write_master(weight_tag: Any, weight: int, master_tag: Any, master: int, elements: Any, p: Any) -> None:
-    bits = _bits_for_rounding(p)
-    if kind(master_tag) == IS_INT16:
-        store(master_tag, master, elements, from_bits(bits))
-        p = from_bits(bits + HALF_ULP)
-    else:
-        if kind(master_tag) != kind(weight_tag):
-            store(master_tag, master, elements, p)
-        if kind(weight_tag) == IS_BF16:
-            p = from_bits(bits + (HALF_ULP - 1) + ((bits >> 16) & 1))
-    store(weight_tag, weight, elements, p)
-
-
-@_inline
-def _rounding_noise(bits: Any) -> Any:
-    bits = (bits ^ (bits >> 16)) * MIX1
-    bits = (bits ^ (bits >> 15)) * MIX2
-    return bits ^ (bits >> 15)
-
-
-@_inline
+@inline
 def _flush_subnormal(moment: Any) -> Any:
     return where(fabs(moment) < _TINY, 0, moment)
 
 
-@_inline
-def _update_span(tags: Any, addresses: Any, numbers: Any, elements: Any) -> None:
-    weight_tag, master_tag, grad_tag, moment_tag = tags
-    weight, master, grad, exp_avg, exp_avg_sq = addresses
-    grad_scale, one_minus_beta1, one_minus_beta2, eps, l2, decay, step_size, rsqrt_correction2, key = numbers
-    p = _read_master(weight_tag, weight, master_tag, master, elements)
-    m, v = load(moment_tag, exp_avg, elements), load(moment_tag, exp_avg_sq, elements)
-    finite = where(fabs(p) <= _MAX, p, 0)
-    g = load(grad_tag, grad, elements) * grad_scale + l2 * finite
-    m = _flush_subnormal((m - one_minus_beta1 * m) + one_minus_beta1 * g)
-    v = _flush_subnormal((v - one_minus_beta2 * v) + one_minus_beta2 * g * g)
-    p = p - (decay * finite + step_size * m / (sqrt(v) * rsqrt_correction2 + eps))
-    if kind(moment_tag) == IS_BF16:
-        noise = _rounding_noise(indices(elements) + key)
-        m = from_bits(_bits_for_rounding(m) + (noise & 0xFFFF))
-        v = from_bits(_bits_for_rounding(v) + (noise >> 16))
-    store(moment_tag, exp_avg, elements, m)
-    store(moment_tag, exp_avg_sq, elements, v)
-    _write_master(weight_tag, weight, master_tag, master, elements, p)
+@inline
+def _finite_or_zero(p: Any, careful: bool) -> Any:
+    return where(fabs(p) <= _MAX, p, 0) if careful else p
+
+
+@inline
+def _new_moments(tags: Any, addresses: Any, numbers: Any, start: int, careful: bool) -> Any:
+    """The first stage: return a block's master and its new moments, all in fp32."""
+    weight_tag, master_tag, grad_tag, first_tag, second_tag = tags
+    weight, master, grad, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales = addresses
+    (c, grad_scale, _), elements = numbers, span_for(tags, start, _WIDTH)
+    m = read_moment(FIRST, first_tag, exp_avg, exp_avg_scales, elements)
+    v = read_moment(SECOND, second_tag, exp_avg_sq, exp_avg_sq_scales, elements)
+    p = read_master((weight_tag, master_tag), (weight, master), elements, careful)
+    g = load(grad_tag, grad, elements) * grad_scale + c.l2 * _finite_or_zero(p, careful)
+    m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
+    v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
+    return p, m, v
+
+
+@inline
+def _with_scales(block: Any, careful: bool) -> Any:
+    """The second stage: add the root, and the scales. The compiler drops those that no format uses."""
+    p, m, v = block
+    root = sqrt(v)
+    return p, root, (m, fabs(m), block_scale(fabs(m), careful)), (v, root, block_scale(root, careful))
+
+
+@inline
+def _finish(tags: Any, addresses: Any, numbers: Any, start: int, block: Any, careful: bool) -> None:
+    """The third stage: step the master, and write everything."""
+    weight_tag, master_tag, _, first_tag, second_tag = tags
+    weight, master, _, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales = addresses
+    (c, _, key), (p, root, first, second), elements = numbers, block, span_for(tags, start, _WIDTH)
+    change = c.step_size * first[0] / (root * c.rsqrt_correction2 + c.eps)
+    write_moment(FIRST, first_tag, exp_avg, exp_avg_scales, elements, first, key, careful)
+    write_moment(SECOND, second_tag, exp_avg_sq, exp_avg_sq_scales, elements, second, key, careful)
+    p = p - (c.decay * _finite_or_zero(p, careful) + change)
+    write_master((weight_tag, master_tag), (weight, master), elements, p, careful)
+
+
+@inline
+def _prefetch(tags: Any, addresses: Any, start: int) -> None:
+    elements = span(start, _WIDTH)
+    prefetch(tags[0], addresses[0], elements)
+    if kind(tags[1]) != kind(tags[0]):
+        prefetch(tags[1], addresses[1], elements)
+    prefetch(tags[2], addresses[2], elements)
+    prefetch(tags[3], addresses[3], elements)
+    prefetch(tags[4], addresses[4], elements)
+
+
+@inline
+def _update_finite(tags: Any, addresses: Any, numbers: Any, start: int, stop: int) -> int:
+    """Step whole blocks until one has new moments that are not finite. Returns the index that it reached.
+
+    An infinity or a NaN in any input shows in those, even one in the master, as `l2` times it is not finite.
+    So one test replaces six selects. Each turn of the loop runs the three stages on three different blocks,
+    which keeps the core busy while square roots and divisions finish. Stages that would run past the end
+    read the last block again, and their results are dropped.
+    """
+    last = stop - _WIDTH
+    if start > last:
+        return start
+    first = _new_moments(tags, addresses, numbers, start, False)
+    ready, safe = _with_scales(first, False), surely_finite(first[1] + first[2])
+    waiting = _new_moments(tags, addresses, numbers, min(start + _WIDTH, last), False)
+    while safe and start <= last:
+        _prefetch(tags, addresses, start + _UPDATE_AHEAD)
+        following, safe = _with_scales(waiting, False), surely_finite(waiting[1] + waiting[2])
+        waiting = _new_moments(tags, addresses, numbers, min(start + 2 * _WIDTH, last), False)
+        _finish(tags, addresses, numbers, start, ready, False)
+        start, ready = start + _WIDTH, following
+    return start
+
+
+@inline
+def _update_copy(tags: Any, addresses: Any, numbers: Any, start: int, count: int) -> None:
+    """Step any block, in a copy that is padded with zeros, as it may be a tensor's short last one."""
+    sizes = itemsize(tags[0]), itemsize(tags[1]), itemsize(tags[2]), itemsize(tags[3]), itemsize(tags[4])
+    base, pitch, scale = zeroed_scratch(_SCRATCH_BYTES), 4 * _WIDTH, 4 * (start // BLOCK)
+    for n in range(len(sizes)):
+        copy_bytes(base + n * pitch, addresses[n] + start * sizes[n], count * sizes[n])
+    copies = base, base + pitch, base + 2 * pitch, base + 3 * pitch, base + 4 * pitch
+    staged = copies + (addresses[5] + scale, addresses[6] + scale)  # noqa: RUF005
+    block = _with_scales(_new_moments(tags, staged, numbers, 0, True), True)
+    _finish(tags, staged, (numbers[0], numbers[1], numbers[2] + start), 0, block, True)
+    for n in (0, 1, 3, 4):  # all but the gradient
+        if n != 1 or kind(tags[1]) != kind(tags[0]):
+            copy_bytes(addresses[n] + start * sizes[n], base + n * pitch, count * sizes[n])
 
 
 @_kernel
@@ -180,37 +224,33 @@ def update(
     end: int,
     length: int,
     coefficients: Any,
-    grad_scale: Any,
-    found_inf: Any,
+    grad_scale: float,
     weight_tag: Any,
     master_tag: Any,
     grad_tag: Any,
-    moment_tag: Any,
+    first_tag: Any,
+    second_tag: Any,
 ) -> None:
     """Step each chunk that this thread takes from the shared counter."""
-    if found_inf[0]:
-        return
-    tags = weight_tag, master_tag, grad_tag, moment_tag
+    tags = weight_tag, master_tag, grad_tag, first_tag, second_tag
     while True:
         chunk = fetch_add(counter)
         if chunk >= end:
             return
         row, start, stop = _locate(rows, chunk, length)
-        r, c = rows[row], coefficients[row]
-        weight, grad, master = r[table.WEIGHT], r[table.GRAD], r[table.MASTER]
-        exp_avg, exp_avg_sq = r[table.EXP_AVG], r[table.EXP_AVG_SQ]
-        addresses = weight, master, grad, exp_avg, exp_avg_sq
-        key = r[table.OFFSET] + int64(c[7]) * STEP_STRIDE
-        numbers = grad_scale[0], c[0], c[1], c[2], c[3], c[4], c[5], c[6], key
-        rest = stop - (stop - start) % _WIDTH
-        for i in range(start, rest, _WIDTH):
-            ahead = span(i + _UPDATE_AHEAD, _WIDTH)
-            prefetch(weight_tag, weight, ahead)
-            prefetch(grad_tag, grad, ahead)
-            prefetch(moment_tag, exp_avg, ahead)
-            prefetch(moment_tag, exp_avg_sq, ahead)
-            if kind(master_tag) != kind(weight_tag):
-                prefetch(master_tag, master, ahead)
-            _update_span(tags, addresses, numbers, span(i, _WIDTH))
-        for i in range(rest, stop):
-            _update_span(tags, addresses, numbers, span(i, 1))
+        r, c = rows[row], Coefficients(*to_fixed_tuple(coefficients[row], COEFFICIENTS))
+        addresses = (
+            r[table.WEIGHT],
+            r[table.MASTER],
+            r[table.GRAD],
+            r[table.EXP_AVG],
+            r[table.EXP_AVG_SQ],
+            r[table.EXP_AVG_SCALES],
+            r[table.EXP_AVG_SQ_SCALES],
+        )
+        numbers = c, float32(grad_scale), r[table.OFFSET] + int64(c.step) * STEP_STRIDE
+        while start < stop:
+            start = _update_finite(tags, addresses, numbers, start, stop)
+            if start < stop:
+                _update_copy(tags, addresses, numbers, start, min(stop - start, _WIDTH))
+                start += _WIDTH

@@ -6,7 +6,7 @@ runs that many chains side by side.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -133,6 +133,16 @@ def from_bits(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def truncate(_: Any, value: Any) -> Any:
+    """Convert to int32, toward zero. A NaN gives an arbitrary number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fptosi(args[0], signature.return_type.llvm_type)
+
+    return Vector(BITS, value.count)(value), emit
+
+
+@intrinsic
 def through_fp16(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fpext(
@@ -142,15 +152,52 @@ def through_fp16(_: Any, value: Any) -> Any:
     return value(value), emit
 
 
+def shuffle(builder: Any, first: Any, picks: Iterable[int], second: Any = None) -> Any:
+    """Pick elements from one vector, or from two laid end to end."""
+    picks = list(picks)
+    mask = ir.VectorType(ir.IntType(32), len(picks))(picks)
+    return builder.shuffle_vector(first, first if second is None else second, mask)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine a vector's halves until one element is left. Their count must be a power of two."""
+    while half := vector.type.count // 2:
+        vector = combine(*(shuffle(builder, vector, range(first, first + half)) for first in (0, half)))
+    return builder.extract_element(vector, ir.IntType(32)(0))
+
+
 @intrinsic
-def reduce_sum(_: Any, value: Any) -> Any:
-    """Sum a vector's elements in fp64, in a fixed order. Their count must be a power of two."""
+def reduce_max(_: Any, value: Any) -> Any:
+    """Return the largest element. None may be NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        index, total = ir.IntType(32), builder.fpext(args[0], ir.VectorType(ir.DoubleType(), value.count))
-        while half := total.type.count // 2:
-            picks = (ir.VectorType(index, half)(list(range(first, first + half))) for first in (0, half))
-            total = builder.fadd(*(builder.shuffle_vector(total, total, pick) for pick in picks))
-        return builder.extract_element(total, index(0))
+        return _fold(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return types.float32(value), emit
+
+
+@intrinsic
+def surely_finite(_: Any, value: Any) -> Any:
+    """Whether all elements are finite. It tests their partial sums, so it may also say no to huge ones."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = args[0]
+        while (half := total.type.count // 2) >= 8:
+            total = builder.fadd(*(shuffle(builder, total, range(at, at + half)) for at in (0, half)))
+        zero = builder.fsub(total, total)
+        mask = builder.bitcast(builder.fcmp_unordered("uno", zero, zero), ir.IntType(total.type.count))
+        return builder.icmp_unsigned("==", mask, mask.type(0))
+
+    return types.boolean(value), emit
+
+
+@intrinsic
+def reduce_sum(_: Any, value: Any) -> Any:
+    """Sum a vector's elements in fp64, in a fixed order."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _fold(
+            builder, builder.fpext(args[0], ir.VectorType(ir.DoubleType(), value.count)), builder.fadd
+        )
 
     return types.float64(value), emit

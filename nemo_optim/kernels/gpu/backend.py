@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels.gpu import kernels
+from nemo_optim.kernels.gpu import formats, kernels
 from nemo_optim.kernels.gpu.upload import Upload
 from nemo_optim.kernels.interface import COEFFICIENTS, Batch, StepDecision, Update
 from nemo_optim.kernels.table import MeasureTable, UpdateTable
 
 KINDS = {
-    torch.float32: kernels.FP32.value,
-    torch.float16: kernels.FP16.value,
-    torch.bfloat16: kernels.BF16.value,
-    torch.int16: kernels.INT16.value,
+    torch.float32: formats.FP32.value,
+    torch.float16: formats.FP16.value,
+    torch.bfloat16: formats.BF16.value,
+    torch.int16: formats.INT16.value,
+    torch.uint8: formats.UINT8.value,
 }
 # A block of the update gives each of 128 threads eight elements, which is 16 bytes of bf16. Any more costs
 # registers, and so leaves fewer programs in flight.
@@ -32,6 +33,8 @@ OPTIONS = VENDOR_OPTIONS["hip" if torch.version.hip else "cuda"] | {"enable_fp_f
 
 
 class TritonBackend:
+    on_host = False
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._measured = MeasureTable(device, MEASURE["CHUNK"])

@@ -17,7 +17,7 @@ from nemo_optim.diagnostics import name_of
 from nemo_optim.grads.base import check_max_norm, check_norm_type
 from nemo_optim.grads.sharded import ShardedGrads
 from nemo_optim.optimizer_utils import Params, as_list, params_of
-from nemo_optim.optimizers.sharded.options import DType, read_dtype
+from nemo_optim.optimizers.dtypes import DType, read_dtype
 from nemo_optim.parallel.gradients import attach_main_grad
 from nemo_optim.parallel.model import group_rank, group_size
 from nemo_optim.scaling import amp
@@ -138,7 +138,7 @@ class ApexInterface(Optimizer):
             if name not in ("dtype", "grad_sync_dtype", "param_sync_dtype"):
                 raise TypeError(f"init_params takes no {name}")
             own = getattr(self, name)
-            if value is not None and read_dtype(name, value, integers=name == "param_sync_dtype") != own:
+            if value is not None and read_dtype(name, value, integers=name != "grad_sync_dtype") != own:
                 self.grads.warn_once(
                     f"{name}={value} has no effect in init_params: all parameters use the optimizer's, "
                     f"{own}. Pass it to the constructor."

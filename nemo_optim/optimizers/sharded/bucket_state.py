@@ -7,20 +7,26 @@ from torch import Tensor
 
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.formats import StateFormat, length_of, range_of
 from nemo_optim.kernels.interface import Batch, StepDecision, Update
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
-from nemo_optim.parallel.buckets import Bucket
+from nemo_optim.parallel.buckets import Bucket, Fragment
 from nemo_optim.parallel.gatherer import FlatWeights
 
 INITIAL_VALUES = {"master": math.nan}
 """The initial values that are not zero. A master that is NaN is read from its weight instead."""
 
 
+def views_of(fragment: Fragment, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a fragment's part of each flat tensor of a bucket's state."""
+    return {key: flat[range_of(key, fragment.start, fragment.size)] for key, flat in state.items()}
+
+
 class BucketState:
     """Holds this rank's slice of a bucket's state, as flat tensors whose addresses never change."""
 
-    def __init__(self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None) -> None:
+    def __init__(self, bucket: Bucket, grads: Tensor, moments: StateFormat, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
         self.grads = bucket.split(grads)
         self.steps = self._empty(len(bucket.fragments), torch.float32).zero_()
@@ -28,10 +34,10 @@ class BucketState:
         rows = {param: row for row, param in enumerate(bucket.params)}
         self.own_steps = [self.steps[rows[fragment.param]] for fragment in bucket.own]
         self.own_rows = {fragment.param: row for row, fragment in enumerate(bucket.own)}
-        dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
-        dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
+        self._format = moments
+        dtypes = moments.dtypes() | ({master_key: MASTER_KEYS[master_key]} if master_key else {})
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
-        self._views = {name: bucket.split(flat) for name, flat in self._state.items()}
+        self._views = [views_of(fragment, self._state) for fragment in bucket.own]
         self._other_form: dict[str, Tensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -43,8 +49,7 @@ class BucketState:
 
     def shard_of(self, param: Tensor) -> StateShard:
         fragment = self.bucket.own[row := self.own_rows[param]]
-        tensors = {name: fragment.of_buffer(flat) for name, flat in self.tensors().items()}
-        return StateShard(param, fragment.offset, self.own_steps[row], tensors)
+        return StateShard(param, fragment.offset, self.own_steps[row], views_of(fragment, self.tensors()))
 
     def reset(self, master_form: str | None) -> dict[str, Tensor]:
         """Reset the state, and return the tensors to load into.
@@ -63,30 +68,33 @@ class BucketState:
     def adopt_masters(self, weights: FlatWeights) -> None:
         for flat in self._other_form.values():
             assert self.master_key is not None
-            for fragment, master in zip(self.bucket.own, self._views[self.master_key], strict=True):
+            for fragment, views in zip(self.bucket.own, self._views, strict=True):
                 weight = fragment.of_param(weights[fragment.param])
-                master.copy_(convert_master(weight, fragment.of_buffer(flat), self.master_key))
+                views[self.master_key].copy_(
+                    convert_master(weight, fragment.of_buffer(flat), self.master_key)
+                )
         self._other_form = {}
 
     def add_rows(self, batch: Batch, weights: FlatWeights, groups: dict[Tensor, int]) -> None:
         """Add the fragments of the parameters in `groups`, which gives each one's parameter group."""
+        states = []
         for row, fragment in enumerate(self.bucket.own):
             if fragment.param in groups:
+                states.append(self._views[row])
                 weight, grad = self._operands(row, fragment.of_param(weights[fragment.param]))
                 batch.weights.append(weight)
                 batch.grads.append(grad)
-                batch.exp_avgs.append(self._views["exp_avg"][row])
-                batch.exp_avg_sqs.append(self._views["exp_avg_sq"][row])
-                batch.masters.append(self._views[self.master_key][row] if self.master_key else weight)
+                batch.masters.append(self._views[row][self.master_key] if self.master_key else weight)
                 batch.steps.append(self.own_steps[row])
                 batch.groups.append(groups[fragment.param])
                 batch.offsets.append(fragment.offset)
+        self._format.add_moments(batch, states)
 
     def _operands(self, row: int, weight: Tensor) -> tuple[Tensor, Tensor]:
         return weight, self.grads[row]
 
     def _blank(self, name: str, dtype: torch.dtype) -> Tensor:
-        return self._empty(self.bucket.width, dtype).fill_(INITIAL_VALUES.get(name, 0))
+        return self._empty(length_of(name, self.bucket.width), dtype).fill_(INITIAL_VALUES.get(name, 0))
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return with_huge_pages(torch.empty(size, dtype=dtype, device=self._device))
@@ -99,7 +107,7 @@ class HostBucketState(BucketState):
     """
 
     def __init__(
-        self, bucket: Bucket, grads: Tensor, moments: torch.dtype, master_key: str | None, backend: str
+        self, bucket: Bucket, grads: Tensor, moments: StateFormat, master_key: str | None, backend: str
     ) -> None:
         super().__init__(bucket, grads, moments, master_key)
         self._kernels = Kernels("torch" if backend == "torch" else "auto")

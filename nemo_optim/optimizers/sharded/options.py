@@ -1,45 +1,8 @@
-"""Parses and checks the distributed Adam's options, which configs spell in several ways."""
+"""Parses and checks the distributed Adam's options."""
 
-import warnings
 from numbers import Integral, Real
 
 import torch
-
-from nemo_optim.kernels.checks import FLOATS
-
-DType = torch.dtype | str | None
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-
-def read_dtype(option: str, value: DType, integers: bool = False) -> torch.dtype:
-    """Parse a dtype or its name. None means fp32."""
-    dtype: object = torch.float32 if value is None else value
-    if isinstance(value, str):
-        name = value.strip().lower().removeprefix("torch.")
-        dtype = vars(torch).get(_SHORT_NAMES.get(name, name))
-    if isinstance(dtype, torch.dtype) and (dtype in FLOATS or (integers and not dtype.is_floating_point)):
-        return dtype
-    raise ValueError(f'{option} must be "fp32", "bf16" or "fp16", or that torch dtype, not {value!r}')
-
-
-def read_moment_dtype(value: DType) -> torch.dtype:
-    dtype = read_dtype("dtype", value)
-    if dtype == torch.float16:
-        message = "dtype=fp16 has too little range for squared gradients, so the moments are bf16 instead."
-        warnings.warn(message, stacklevel=3)
-        return torch.bfloat16
-    return dtype
-
-
-def check_state_dtypes(master: DType, exp_avg: DType, exp_avg_sq: DType, moments: DType = None) -> None:
-    """Check Transformer Engine's three dtype keywords against the dtypes in which the state is kept."""
-    for option, value, kept in (
-        ("master_weight_dtype", master, torch.float32),
-        ("exp_avg_dtype", exp_avg, moments or torch.float32),
-        ("exp_avg_sq_dtype", exp_avg_sq, moments or torch.float32),
-    ):
-        if value is not None and read_dtype(option, value, integers=True) != kept:
-            raise ValueError(f"{option}={value} is not supported: that state is {kept}. Leave {option} out")
 
 
 def read_flags(**flags: object) -> dict[str, bool]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.dispatch import Kernels
+from nemo_optim.kernels.formats import StateFormat
 from nemo_optim.kernels.interface import Batch, StepDecision
 from nemo_optim.optimizers.base import StateShard, stepping
 from nemo_optim.optimizers.masters import MasterPolicy
@@ -22,7 +23,7 @@ class ShardedState:
         self,
         reducer: GradientReducer,
         kernels: Kernels,
-        moments: torch.dtype,
+        moments: StateFormat,
         masters: MasterPolicy,
         offload: float,
     ) -> None:

@@ -1,6 +1,6 @@
 """Converts sharded state to and from state dicts.
 
-The full state is format 1, as `optimizers/state_dicts.py` describes it. One rank's shard has the same keys,
+The full state is as `optimizers/state_dicts.py` describes it. One rank's shard has the same keys,
 but each tensor is flat and holds only that rank's fragments, end to end. A top-level `shard` says which.
 """
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from nemo_optim.kernels.bits import read_master
+from nemo_optim.kernels.formats import range_of, shape_of
 from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
+from nemo_optim.optimizers.moments import copy_moments
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.state_dicts import SavedAdam, check_shape, check_version, pair_up, read_adam
 from nemo_optim.parallel.buckets import BucketLayout
@@ -35,8 +37,11 @@ def save_full(state: ShardedState, keep: bool) -> Entries:
                 if keep and step > 0:
                     entry = entries[fragment.param]
                     if name not in entry:
-                        entry.update({"step": step.clone(), name: full.new_empty(fragment.param.shape)})
-                    fragment.of_param(entry[name].view(-1)).copy_(fragment.of_buffer(full))
+                        entry.update(
+                            {"step": step.clone(), name: full.new_empty(shape_of(name, fragment.param.shape))}
+                        )
+                    part = full[range_of(name, fragment.start, fragment.size)]
+                    entry[name].view(-1)[range_of(name, fragment.offset, fragment.size)].copy_(part)
     for param, entry in entries.items():
         if "master" in entry and (blank := entry["master"].isnan()).any():
             entry["master"] = torch.where(blank, param.detach().to("cpu", torch.float32), entry["master"])
@@ -54,7 +59,9 @@ def save_shard(state: ShardedState) -> Entries:
             for param in shard.bucket.params:
                 shards_by_key[param].setdefault(name, [flat[:0]])
             for fragment in shard.bucket.own:
-                shards_by_key[fragment.param][name].append(fragment.of_buffer(flat))
+                shards_by_key[fragment.param][name].append(
+                    flat[range_of(name, fragment.start, fragment.size)]
+                )
     return {
         param: {"step": step_counts.get(param, torch.zeros((), dtype=torch.float32, device="cpu")).clone()}
         | {name: torch.cat(parts).cpu() for name, parts in named.items()}
@@ -113,25 +120,30 @@ def _place_as_saved(
     return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
 
 
-def load(state: ShardedState, saved: SavedAdam, full: bool) -> None:
-    """Replace all state with checked entries, of the full state or of this rank's shard."""
+def load(state: ShardedState, saved: SavedAdam, full: bool) -> bool:
+    """Replace all state with checked entries, full or this rank's. Returns whether moments were converted."""
     entries = saved.state
     state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})
     state.extras, state.other = saved.extras, saved.other
     read: dict[Tensor, int] = defaultdict(int)
-    for param, offset, step, tensors in state.shards():
+    converted = False
+    for shard in state.shards():
+        param, offset, step, tensors = shard
         if (entry := entries.get(param)) is None:
             continue
-        start, size = offset if full else read[param], len(tensors["exp_avg"])
+        start, size = offset if full else read[param], shard.size
         read[param] += size
         step.fill_(entry["step"])  # type: ignore[union-attr]
-        for name, flat in tensors.items():
+        converted |= copy_moments(tensors, entry, start)
+        for name in tensors.keys() & MASTER_KEYS:
+            flat = tensors[name]
             if name in entry:
                 flat.copy_(entry[name].reshape(-1)[start : start + size])
-            elif name in MASTER_KEYS and "remainder" in entry and param.dtype == torch.bfloat16:
+            elif "remainder" in entry and param.dtype == torch.bfloat16:
                 weight = param.detach().reshape(-1)[offset : offset + size]
                 remainder = entry["remainder"].reshape(-1)[start : start + size]
                 flat.copy_(read_master(weight, remainder.to(weight.device)))
+    return converted
 
 
 def _check_regular(layout: BucketLayout) -> None:

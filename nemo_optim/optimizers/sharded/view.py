@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from nemo_optim.kernels.formats import length_of, shape_of
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.state_dicts import TENSOR_KEYS
 from nemo_optim.torch_internals import without_subclass_overrides
@@ -64,7 +65,7 @@ class ParamState(MutableMapping[str, Any]):
     def parts(self, key: str) -> list[tuple[int, Tensor]]:
         """Return this rank's parts of one tensor, with their offsets."""
         shards = self._state.shards_of(self.param)
-        return [(s.offset, s.step if key == "step" else s.tensors[key]) for s in shards]  # type: ignore[misc]
+        return [(length_of(key, s.offset), s.step if key == "step" else s.tensors[key]) for s in shards]  # type: ignore[misc]
 
     def _dtypes(self) -> dict[str, torch.dtype]:
         return self._state.dtypes_of(self.param) if self.param in self._state.started else {}
@@ -79,7 +80,7 @@ class ParamState(MutableMapping[str, Any]):
         if (dtype := self._dtypes().get(key)) is None:
             return self._state.extras.get(self.param, {})[key]
         (bucket, _), *others = self._state.layout.places[self.param]
-        shape = () if key == "step" else self.param.shape
+        shape = () if key == "step" else shape_of(key, self.param.shape)
         if not others and bucket.sharding.size == 1:
             return self.parts(key)[0][1].view(shape)
         value = torch.empty(shape, dtype=dtype, device="meta").as_subclass(ShardedValue)
@@ -95,14 +96,14 @@ class ParamState(MutableMapping[str, Any]):
             self._state.extras.setdefault(self.param, {})[key] = value
         elif key not in self._state.dtypes_of(self.param):
             raise ValueError(
-                f"This parameter has no {key} to assign to. If it is new to the optimizer or frozen, give "
-                "it its state through load_state_dict()"
+                f"This parameter has no {key} to assign to. If it is new to the optimizer, is frozen or has "
+                "moments of another dtype, give it its state through load_state_dict()"
             )
         else:
             self._assign(key, torch.as_tensor(value))
 
     def _assign(self, key: str, value: Tensor) -> None:
-        if value.shape != (needed := () if key == "step" else self.param.shape):
+        if value.shape != (needed := () if key == "step" else shape_of(key, self.param.shape)):
             raise ValueError(f"{key} must have the shape {tuple(needed)}, not {tuple(value.shape)}")
         self._state.started.add(self.param)
         for offset, part in self.parts(key):

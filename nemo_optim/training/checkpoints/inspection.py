@@ -60,10 +60,11 @@ def _from_tensors(folder: Path) -> Iterator[_Row]:
         sizes[role] += entry.size.numel() * dtype.itemsize
         dtypes[role].add(str(dtype).removeprefix("torch."))
     yield "parameters", f"{counts['weight']:,}"
+    width = max(10, *map(len, sizes))
     for index, role in enumerate(sorted(sizes, key=lambda role: (role != "weight", -sizes[role], role))):
         yield (
             "" if index else "tensors",
-            f"{role:<10} {_size(sizes[role]):>10}  {', '.join(sorted(dtypes[role]))}",
+            f"{role:<{width}} {_size(sizes[role]):>10}  {', '.join(sorted(dtypes[role]))}",
         )
 
 

@@ -16,11 +16,16 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import Metadata
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
+from nemo_optim.kernels.formats import MOMENTS, SCALE_KEYS
 from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
+from nemo_optim.optimizers.moments import CONVERTED, reads_directly
+from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
+from nemo_optim.training.checkpoints.moments import load_moment, scale_chunks
 from nemo_optim.training.checkpoints.rng import restore_rng, rng_chunks
+from nemo_optim.training.checkpoints.store import FORMAT_VERSION, UNQUANTIZED_FORMAT_VERSION
 from nemo_optim.training.config.pretrained import Architecture
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
@@ -34,7 +39,11 @@ _PROGRESS_KEYS = {"optimizer_steps": "taken", "consecutive_skips": "futile"}
 
 def build_manifest(state: TrainState) -> dict[str, Any]:
     """Collect everything that a checkpoint holds apart from its tensors."""
+    quantized = (
+        not isinstance(state.optimizer, MixedPrecisionOptimizer) and state.optimizer.state_format.is_quantized
+    )
     return {
+        "format_version": FORMAT_VERSION if quantized else UNQUANTIZED_FORMAT_VERSION,
         "progress": {_PROGRESS_KEYS.get(name, name): count for name, count in asdict(state.progress).items()},
         "dtype": str(state.model.config.params_dtype).removeprefix("torch."),
         "ranks": dist.get_world_size(),
@@ -62,7 +71,10 @@ def local_chunks(state: TrainState) -> Iterator[Chunk]:
     for shard in (shards[index] for index in _assign_to_rank(sizes, optimizer.state_replicas)):
         spec = specs[shard.param]
         for role, flat in shard.tensors.items():
-            yield from spec.chunks(role, flat, shard.offset)
+            if role in SCALE_KEYS:
+                yield from scale_chunks(spec, shard, role)
+            else:
+                yield from spec.chunks(role, flat, shard.offset)
         if shard.step is not None and shard.offset == 0 and not any(spec.global_offset):
             yield Chunk.of_tensor(f"step/{spec.name}", shard.step)
     if isinstance(optimizer, MixedPrecisionOptimizer) and replicas.rank() == 0:
@@ -82,13 +94,24 @@ def restore(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
     shards = optimizer.state_shards_to_load(dict.fromkeys(specs, form := master_form(roles)))
     if form and any(form not in shard.tensors for shard in shards):
         warn("the checkpoint's master weights are dropped, because this run keeps none.")
+    converted = False
     for shard in shards:
-        spec = specs[shard.param]
+        spec, direct = specs[shard.param], shard.tensors.keys() & roles & MASTER_KEYS.keys()
         if shard.step is not None:
             chunks.append(Chunk.of_tensor(f"step/{spec.name}", shard.step))
-        for role in shard.tensors.keys() & roles:
+            for moment in MOMENTS:
+                if reads_directly(
+                    metadata.state_dict_metadata.get(f"{moment.name}/{spec.name}"),
+                    shard.tensors.get(moment.name),
+                ):
+                    direct.add(moment.name)
+                else:
+                    converted |= load_moment(folder, metadata, spec, shard, moment)
+        for role in direct:
             chunks += spec.chunks(role, shard.tensors[role], shard.offset)
     read_chunks(folder, metadata, chunks)
+    if any(all_gather(converted)):
+        warn(CONVERTED[0].lower() + CONVERTED[1:])
     if state.scaler is not None:
         restarted = manifest["config"]["scaler"]["init_scale"] != state.config.scaler.init_scale
         _restore_scaler(state.scaler, {} if restarted else manifest["scaler"])

@@ -14,7 +14,8 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION, UNQUANTIZED_FORMAT_VERSION = 3, 2
+"""Format 3 adds 8-bit moments. A checkpoint without them keeps format 2, which older releases read."""
 MANIFEST, CHECKSUMS = "checkpoint.json", "SHA256SUMS"
 _METADATA = ".metadata"  # torch's, named here too as this module is read before torch is imported
 _PARTIAL, _PRUNED = ".partial", ".pruned"
@@ -64,7 +65,7 @@ class CheckpointStore:
         """Write the manifest and checksums, rename the folder, and prune. The tensors must be on disk."""
         if missing := [name for name in sums if not (partial / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}. The run folder must be shared by all nodes")
-        replace_text(partial / MANIFEST, json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=1))
+        replace_text(partial / MANIFEST, json.dumps(manifest, indent=1))
         sums = sums | {MANIFEST: checksum(partial / MANIFEST)}
         replace_text(
             partial / CHECKSUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items()))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 
+from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.resume import ResumePoint
 from nemo_optim.training.config.layout import describe_split
@@ -51,6 +52,7 @@ def describe_run(state: TrainState, reduces_per_step: bool) -> list[tuple[str, s
     origin = f"{shape.init_from}, " if shape.init_from else ""
     rows = {
         "optimizer": f"{state.config.optim['name']}, {clip}",
+        "state": _describe_state(state),
         "backend": f"{optimizer.backend} on {where}",
         "layout": _describe_layout(shape, reduces_per_step),
         "precision": DTYPE_NAMES[dtype] + scale,
@@ -59,6 +61,19 @@ def describe_run(state: TrainState, reduces_per_step: bool) -> list[tuple[str, s
         "data": corpus.summary,
     }
     return list(rows.items())
+
+
+def _describe_state(state: TrainState) -> str:
+    """Say how many bytes the optimizer keeps for each parameter, beside the weights and the gradients."""
+    optimizer, dtype = state.optimizer, next(state.model.parameters()).dtype
+    if not isinstance(optimizer, AdamBase):
+        masters = "" if dtype == torch.float32 else ", and 4 bytes of master per parameter"
+        return f"{state.config.optim['name']}'s own{masters}"
+    names = dict.fromkeys(DTYPE_NAMES.get(moment, "uint8") for moment in optimizer.state_format)
+    size = optimizer.state_bytes(dtype)
+    text = f"{' and '.join(names)} moments, {size:g} bytes of state per parameter"
+    ranks = getattr(optimizer, "distributed_size", 1)
+    return text + (f", {size / ranks:.3g} on each of {ranks} ranks" if ranks > 1 else "")
 
 
 def _describe_layout(shape: ModelConfig, reduces_per_step: bool) -> str:

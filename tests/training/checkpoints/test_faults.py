@@ -131,8 +131,8 @@ def test_what_cannot_change_is_refused_with_what_differs(job, tmp_path):
         assert message in job(change, "trainer.max_steps=8", code=1).err
     assert contents(job.folder) == before
     manifest = newest(job.folder) / MANIFEST
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
-    assert "has format 3, and this release reads up to 2" in job(code=1).err
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
+    assert "has format 4, and this release reads up to 3" in job(code=1).err
 
 
 @pytest.mark.parametrize("optim", ["megatron_fused_adam", "adamw"])

@@ -17,11 +17,11 @@ def table_under(heading: str) -> list[list[str]]:
 def main() -> None:
     step, ranks = table_under("The whole step")[:3], table_under("Several ranks")
     panels = {
-        "One step, ms": [(row[1], row[2], row[3]) for row in step],
+        "One bf16 step by moments, ms": [(row[2], row[3], row[4]) for row in step],
         "Two ranks, whole fp32 training step, ms": [
             (name, ranks[0][1], ranks[row][1]) for row, name in enumerate(("DDP", "ZeRO-1", "FSDP2"), 1)
         ],
-        "Bytes per parameter": [(row[1], *row[7].split(",")) for row in step],
+        "Bytes per parameter by moments": [(row[2], *row[8].split(",")) for row in step],
     }
     figure = Figure(figsize=(10, 2.9), layout="constrained")
     for axes, (title, rows) in zip(figure.subplots(1, 3), panels.items(), strict=True):
@@ -32,7 +32,9 @@ def main() -> None:
         axes.set(title=title, xticks=range(len(rows)), xticklabels=[row[0] for row in rows], yticks=[])
         axes.margins(y=0.15)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    note = "GPT-2 small with clipping, on two CPU cores. Lower is better."
+    note = (
+        "GPT-2 small on two CPU cores. torch's single step is compiled, with fp32 moments. Lower is better."
+    )
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, title=note, frameon=False
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +29,7 @@ MODELS: dict[str, Shapes] = {
     "30m": gpt_shapes(6, 384),
     "gpt2": gpt_shapes(12, 768),
     "1b": gpt_shapes(18, 2048),
+    "one": [(8,)],
     "many": [(1000,)] * 10_000,
 }
 
@@ -56,23 +58,31 @@ class Recipe:
 
 
 def storage_bytes(tensors: Iterable[object]) -> int:
-    storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
+    storages = [part.untyped_storage() for t in tensors if isinstance(t, Tensor) for part in _parts(t)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _parts(tensor: Any) -> list[Tensor]:
+    """The tensors inside a subclass that wraps them, as torchao's 8-bit state does."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [getattr(tensor, name) for name in names] or [tensor]
 
 
 def loss_scale(params: list[Tensor]) -> float:
     return 16.0 if params[0].dtype == torch.float16 else 1.0
 
 
-def ours(params: list[Tensor]) -> Recipe:
-    optimizer = MegatronFusedAdam(params, **SETTINGS, max_norm=MAX_NORM, capturable=params[0].is_cuda)
+def ours(params: list[Tensor], dtype: str = "fp32") -> Recipe:
+    optimizer = MegatronFusedAdam(
+        params, **SETTINGS, max_norm=MAX_NORM, capturable=params[0].is_cuda, dtype=dtype
+    )
     scaler = GradScaler(params[0].device, init_scale=loss_scale(params), enabled=loss_scale(params) != 1)
 
-    def step() -> None:
+    def scaled_step() -> None:
         scaler.step(optimizer)
         scaler.update()
 
-    return Recipe(step, optimizer, params)
+    return Recipe(scaled_step if scaler.is_enabled() else optimizer.step, optimizer, params)
 
 
 def _on_masters(
@@ -134,6 +144,55 @@ def torch_compiled(params: list[Tensor]) -> Recipe:
     return recipe
 
 
+def compiled(params: list[Tensor]) -> Recipe:
+    """Our step's math under `torch.compile`, with fp32 moments and masters, and one call for each tensor."""
+    optimizer, scale = torch.optim.Optimizer(params, {}), loss_scale(params)
+    for param in params:
+        state = {name: torch.zeros_like(param, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[param] = state | {"master": param.detach().float()}
+    flat = [
+        [t.view(-1) for t in (p.grad, *optimizer.state[p].values(), p.detach())[: 4 + (p.itemsize < 4)]]  # type: ignore[union-attr]
+        for p in params
+    ]
+    (beta1, beta2), lr, count = SETTINGS["betas"], SETTINGS["lr"], torch.zeros((), device=params[0].device)
+
+    @partial(torch.compile, dynamic=False, fullgraph=True)
+    def sum_of_squares(grad: Tensor) -> Tensor:
+        return grad.float().square().sum()
+
+    @partial(torch.compile, dynamic=False, fullgraph=True)
+    def update(numbers: Tensor, grad: Tensor, m: Tensor, v: Tensor, master: Tensor, *weight: Tensor) -> None:
+        factor, step_size, rsqrt_correction2 = numbers.unbind()
+        g = grad.float() * factor
+        new_m, new_v = m * beta1 + g * (1 - beta1), v * beta2 + g * g * (1 - beta2)
+        change = step_size * new_m / (new_v.sqrt() * rsqrt_correction2 + 1e-8)
+        new = master * (1 - lr * SETTINGS["weight_decay"]) - change
+        for target, value in zip((m, v, master, *weight), (new_m, new_v, new, new), strict=False):
+            target.copy_(value)
+
+    @torch._dynamo.config.patch(recompile_limit=64)  # one for each size
+    def step() -> None:
+        norm = torch.stack([sum_of_squares(tensors[0]) for tensors in flat]).sum().sqrt() / scale
+        factor = (MAX_NORM / (norm + 1e-6)).clamp(max=1) / scale
+        count.add_(1)
+        numbers = torch.stack([factor, lr / (1 - beta1**count), (1 - beta2**count).rsqrt()])
+        for tensors in flat:
+            update(numbers, *tensors)
+
+    return Recipe(step, optimizer, params)
+
+
+def eight_bit(params: list[Tensor], library: str) -> Recipe:
+    """`clip_grad_norm_`, then another library's 8-bit AdamW on the weights themselves, with no masters."""
+    optimizer = import_module(library).AdamW8bit(params, **SETTINGS)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, MAX_NORM * loss_scale(params), foreach=True)
+        optimizer.step()
+
+    return Recipe(step, optimizer, params)
+
+
 def apex(params: list[Tensor]) -> Recipe:
     fused_adam = import_module("apex.optimizers").FusedAdam
     return torch_usual(params, lambda masters: fused_adam(masters, **SETTINGS))
@@ -158,9 +217,14 @@ def transformer_engine(params: list[Tensor]) -> Recipe:
 
 RECIPES: dict[str, Callable[[list[Tensor]], Recipe]] = {
     "ours": ours,
+    "ours-bf16": partial(ours, dtype="bf16"),
+    "ours-uint8": partial(ours, dtype="uint8"),
+    "compiled": compiled,
     "torch-best": torch_best,
     "torch-usual": torch_usual,
     "torch-compiled": torch_compiled,
+    "torchao-8bit": partial(eight_bit, library="torchao.optim"),
+    "bitsandbytes-8bit": partial(eight_bit, library="bitsandbytes.optim"),
     "apex": apex,
     "transformer-engine": transformer_engine,
 }

@@ -25,6 +25,7 @@ EXPECTED = {
     "megatron": ["use_distributed_optimizer=True", "stock-fused", "bytes/param"],
     "sweep": ["The best settings", "'maxnreg'"],
     "train-fp16": ["trainer.precision=16", *TRAINING],
+    "moments": ["uint8 moments have the CPU's bits", "of copy bandwidth with uint8 moments"],
     "compiled": ["torch-compiled"],
 }
 

@@ -61,6 +61,12 @@ def fit_moments(param: Tensor, state: dict[str, Any], state_format: StateFormat)
     state.update(fitted)
 
 
+def without_stale_codes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a parameter's state without the 8-bit moments that a user has since assigned values to."""
+    stale = [key for moment in MOMENTS if moment.name in state for key in (moment.codes, moment.scales)]
+    return {key: value for key, value in state.items() if key not in stale}
+
+
 def describe_misfit(moment: Moment, state: Mapping[str, Tensor], shape: Sequence[int]) -> str | None:
     """Say why a moment cannot be read for a weight of this shape, if it cannot."""
     key = moment.key_in(state)

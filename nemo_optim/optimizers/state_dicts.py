@@ -18,7 +18,7 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, has_codes
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
-from nemo_optim.optimizers.moments import describe_misfit, widened, with_global_scales
+from nemo_optim.optimizers.moments import describe_misfit, widened, with_global_scales, without_stale_codes
 from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
 from nemo_optim.torch_internals import local_tensor, sharded_like, wait_for_collective
 
@@ -47,7 +47,9 @@ class SavedAdam(NamedTuple):
 
 def index_state(state: Mapping[Any, Any], params: list[Tensor]) -> dict[Any, Any]:
     """Replace each parameter among the keys by its index, as torch does when it saves."""
-    indexed = {index: dict(state[param]) for index, param in enumerate(params) if state.get(param)}
+    indexed = {
+        index: without_stale_codes(state[param]) for index, param in enumerate(params) if state.get(param)
+    }
     return indexed | {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
@@ -152,6 +154,7 @@ def read_adam(
         entry = {k: v for k, v in full_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
         if not entry:
             continue
+        _check_one_form(full_entry, param, name)
         # torch keeps a step count per parameter, apex's FusedAdam per group, and its distributed Adam one.
         step = entry.get("step", saved_group.get("step") if shared_step is None else shared_step)
         tensors: dict[str, Any] = {k: entry.get(k) for m in MOMENTS for k in m.keys_with(m.key_in(entry))}
@@ -166,6 +169,23 @@ def read_adam(
                 check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
         state[param] = {"step": float(step)} | _own_shards(param, tensors, name)
     return SavedAdam(read_settings(groups, state_dict["param_groups"]), state, extras, deepcopy(entries))
+
+
+def _check_one_form(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> None:
+    """Refuse an entry that torch's `set_state_dict` has built for an optimizer with other moments.
+
+    From a full state dict it adds the saved keys to the optimizer's own, and with `broadcast_from_rank0` it
+    does so on one rank only. From a flattened one it takes just the optimizer's keys.
+    """
+    for moment in MOMENTS:
+        forms = [entry[key] for key in (moment.name, moment.codes) if key in entry]
+        if len(forms) > 1 or any(isinstance(form, dict) for form in forms):
+            raise ValueError(
+                f"The saved {moment.name} of {name(param)} is not stored as this optimizer's is. torch's "
+                "set_state_dict cannot convert to or from 8 bits if the state dict is flattened, or with "
+                "full_state_dict=True. Load it into an optimizer with the saved dtype, and pass that one's "
+                "state_dict() to load_state_dict(). Nothing was loaded"
+            )
 
 
 def _own_shards(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint import state_dict as helpers
 
 from nemo_optim import DistributedFusedAdam, GradScaler, MegatronFusedAdam, MixedPrecisionOptimizer
 from nemo_optim.optimizers.moments import widened
@@ -297,6 +298,18 @@ def test_damaged_state_is_refused_and_changes_nothing(adam, key, damage, message
     assert_same(snapshot(optimizer), before)
 
 
+@both_adams
+@pytest.mark.parametrize("option", ["full_state_dict", "flatten_optimizer_state_dict"])
+@pytest.mark.parametrize(("old", "new"), [("uint8", "fp32"), ("fp32", "uint8")])
+def test_torchs_set_state_dict_never_drops_moments_of_another_dtype(adam, option, old, new):
+    module, options = torch.nn.ParameterList(model()[:1]), helpers.StateDictOptions(**{option: True})
+    source = train(ADAMS["fused"](module.parameters(), dtype=old, backend="torch"), list(module), [0])
+    saved = helpers.get_optimizer_state_dict(module, source, options=options)
+    optimizer = adam(list(module), dtype=new, backend="torch")
+    with pytest.raises(ValueError, match="an optimizer with the saved dtype"):
+        helpers.set_optimizer_state_dict(module, optimizer, saved, options=options)
+
+
 def test_the_wrapper_refuses_8_bit_state():
     saved = train(ADAMS["fused"](params := model(), dtype="uint8"), params, [0]).state_dict()
     with pytest.raises(ValueError, match="8-bit moments"):
@@ -306,6 +319,7 @@ def test_the_wrapper_refuses_8_bit_state():
 def test_values_that_are_assigned_to_8_bit_state_are_quantized():
     optimizer = train(ADAMS["fused"](params := model(), dtype="uint8", betas=(0.5, 0.5)), params, [0])
     optimizer.state[params[-1]]["exp_avg"] = torch.full((333,), 8.0)
+    assert not {"exp_avg_codes", "exp_avg_scales"} & optimizer.state_dict()["state"][5].keys()
     fill_grads(params, scale=0)
     optimizer.step()
     assert "exp_avg" not in optimizer.state[params[-1]]

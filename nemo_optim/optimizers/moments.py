@@ -11,6 +11,7 @@ from nemo_optim.kernels.blocks import BLOCK, count_blocks, dequantize, quantize,
 from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, Moment, StateFormat, range_of
+from nemo_optim.parallel.dtensors import is_dtensor
 from nemo_optim.torch_internals import local_tensor, sharded_like
 
 CONVERTED = (
@@ -183,6 +184,22 @@ def with_global_scales(entry: dict[str, Any]) -> dict[str, Any]:
             part, shape, local_shape = _global_grid(codes)
             scales = spread(entry[moment.scales], math.prod(local_shape), BLOCK // part).view(local_shape)
             entry[moment.scales] = sharded_like(codes, scales.contiguous(), shape)
+    return entry
+
+
+def with_scales_beside_codes(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved entry, with an 8-bit moment gathered if its scales are not sharded like its codes.
+
+    torch's `set_state_dict` splits a full state dict's scales as it splits the codes, whatever their grid.
+    It runs on every rank, so they can be gathered again.
+    """
+    entry = dict(entry)
+    for moment in MOMENTS:
+        if not all(key in entry and is_dtensor(entry[key]) for key in (moment.codes, moment.scales)):
+            continue
+        codes, scales = entry[moment.codes], entry[moment.scales]
+        if scales.shape != _global_grid(codes)[1]:
+            entry[moment.codes], entry[moment.scales] = codes.full_tensor(), scales.full_tensor()
     return entry
 
 

@@ -18,7 +18,13 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, has_codes
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
-from nemo_optim.optimizers.moments import describe_misfit, widened, with_global_scales, without_stale_codes
+from nemo_optim.optimizers.moments import (
+    describe_misfit,
+    widened,
+    with_global_scales,
+    with_scales_beside_codes,
+    without_stale_codes,
+)
 from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
 from nemo_optim.torch_internals import local_tensor, sharded_like, wait_for_collective
 
@@ -192,6 +198,7 @@ def _own_shards(
     param: Tensor, tensors: dict[str, Tensor], name: Callable[[Tensor], str]
 ) -> dict[str, Tensor]:
     """Check the scales among a parameter's saved tensors, and return this rank's part of each tensor."""
+    tensors = with_scales_beside_codes(tensors)
     local = {
         role: wait_for_collective(local_tensor(t)) if is_dtensor(t) else t for role, t in tensors.items()
     }
@@ -200,8 +207,9 @@ def _own_shards(
             raise ValueError(
                 f"The state dict does not fit {name(param)}: the saved {problem}. Nothing was loaded"
             )
-    if is_dtensor(param) and has_codes(tensors) and not any(map(is_dtensor, tensors.values())):
-        tensors = widened(tensors)  # the full tensor's blocks are not the shard's
+    for moment in MOMENTS:  # A full tensor's blocks are not the shard's.
+        if is_dtensor(param) and moment.codes in tensors and not is_dtensor(tensors[moment.codes]):
+            tensors |= widened({key: tensors.pop(key) for key in (moment.codes, moment.scales)})
     return {
         role: local[role] if role in SCALE_KEYS else saved_shard(param, role, t)
         for role, t in tensors.items()

@@ -124,3 +124,30 @@ def test_whole_blocks_stay_small_and_exact_at_any_layout(ranks, tmp_path):
     saved = ranks.run(3, move_whole_blocks, tmp_path, 0, True)[0]
     assert saved["0"]["exp_avg_codes"].any()
     assert_same(ranks.run(2, move_whole_blocks, tmp_path, 1, False)[0], saved)
+
+
+def stepped_weight(shape, dim):
+    """bf16 weights have a master, which torch shards whatever becomes of the moments."""
+    torch.manual_seed(0)
+    weight, grad = torch.randn(shape).bfloat16(), torch.randn(shape).mul(2).exp().bfloat16()
+    if dim is not None:
+        weight, grad = (distribute_tensor(tensor, line(), [Shard(dim)]) for tensor in (weight, grad))
+    model = torch.nn.ParameterList([weight])
+    model[0].grad = grad
+    optimizer = MegatronFusedAdam(model, dtype="uint8", backend="torch", store_param_remainders=False)
+    optimizer.step()
+    return model, optimizer
+
+
+def split_scales_of_another_grid():
+    for shape, old, new in [((6, 20), None, 0), ((100,), None, 0), ((2, 48), 0, 1), ((4, 24), 1, 0)]:
+        saved = get_optimizer_state_dict(*stepped_weight(shape, old), options=FULL)
+        model, optimizer = stepped_weight(shape, new)
+        optimizer.step()
+        with warnings.catch_warnings(action="ignore"):
+            set_optimizer_state_dict(model, optimizer, copy.deepcopy(saved), options=FULL)
+        close(get_optimizer_state_dict(model, optimizer, options=FULL)["state"], saved["state"], 1 / 127)
+
+
+def test_a_full_state_dict_loads_where_torch_splits_its_scales_apart_from_their_codes(ranks):
+    ranks.run(2, split_scales_of_another_grid)

@@ -116,7 +116,10 @@ def _place_as_saved(
     own = _own_ranges(layout)
     for index in (index for indices in saved["placed"] for index in indices):
         if saved["ranges"].get(index) != own.get(param := layout.params[index]):
-            raise ValueError(f"This shard holds another part of {name(param)} than this rank owns. {fix}")
+            raise ValueError(
+                f"This shard holds another part of {name(param)} than this rank owns, as after a change of "
+                f"bucket_cap_mb, or to or from 8-bit moments. {fix}"
+            )
     return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
 
 

@@ -1,6 +1,6 @@
 """The one `step` that all our optimizers share, and the interface to their saved state."""
 
-import _signal  # type: ignore[import-not-found]
+import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -285,18 +285,15 @@ def run_closure(closure: Callable[[], Any] | None) -> Any:
 
 @contextmanager
 def _deferring_ctrl_c() -> Iterator[None]:
-    """Defer Ctrl-C until the block ends, so that it never interrupts an update.
-
-    `_signal` is `signal` without its search of an enum for each handler, which takes a tenth of a small step.
-    """
-    handler, caught = _signal.getsignal(_signal.SIGINT), []
+    """Defer Ctrl-C until the block ends, so that it never interrupts an update."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    _signal.signal(_signal.SIGINT, lambda *arguments: caught.append(arguments))
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
         yield
     finally:
-        _signal.signal(_signal.SIGINT, handler)
+        signal.signal(signal.SIGINT, handler)
         for arguments in caught:
             handler(*arguments)

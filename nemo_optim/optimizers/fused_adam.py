@@ -174,8 +174,8 @@ class MegatronFusedAdam(AdamBase):
                 "every replay. Run one step that reaches this parameter before the capture"
             )
         fit_moments(param, state, self.state_format)
-        step = local_tensor(state.get("step", 0))
-        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
+        step = state.get("step", weight.new_zeros(()))  # A copy of the number 0 would wait for the device.
+        state["step"] = torch.as_tensor(local_tensor(step), dtype=torch.float32, device=weight.device)
         if key:
             check_storage(weight, weight.device)
             state[key] = _convert_master(param, state, key)

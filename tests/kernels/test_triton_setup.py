@@ -106,7 +106,7 @@ def no_compiler(driver, tmp_path):
     ids=["fused", "wrapped"],
 )
 def test_a_missing_compiler_is_found_when_the_optimizer_is_built(build, monkeypatch):
-    monkeypatch.setattr("nemo_optim.optimizers.base.check_weight", lambda _: None)  # It refuses fake tensors.
+    monkeypatch.setattr("nemo_optim.parallel.dtensors.check_weight", lambda _: None)  # It refuses fakes.
     with FakeTensorMode():
         weight = torch.empty(4, device=CUDA, requires_grad=True)
         with pytest.raises(ValueError, match=r"a C compiler.*apt-get install gcc .*backend=.torch."):

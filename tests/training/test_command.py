@@ -69,7 +69,7 @@ def test_an_installed_wheel_trains_on_two_ranks_with_a_progress_bar_and_no_noise
     assert run.returncode == 0, text
     assert "5/5 |" in text
     lines = [line for line in text.splitlines() if line.strip() and "/5 |" not in line]
-    labels = ["optimizer", "backend", "layout", "precision", "model", "data", "run", "step", "step"]
+    labels = ["optimizer", "state", "backend", "layout", "precision", "model", "data", "run", "step", "step"]
     labels += ["loss", "validation", "gradients", "speed", "plot", "finished"]
     assert [line.split()[0] for line in lines] == labels, text
     assert len(list(tmp_path.glob("runs/*/metrics.jsonl"))) == 1

@@ -35,6 +35,8 @@ def check_compatible(
     old, new = flatten(manifest["config"]), flatten(asdict(config))
     old = flatten(asdict(Config())) | old  # a setting that is newer than the checkpoint
     ours = {old["optim.name"], new["optim.name"]} <= _SAME_STATE
+    if ours:  # Release 0.1.0's fused Adam had no such key.
+        old, new = ({"optim.dtype": "fp32"} | settings for settings in (old, new))
     fixed = list(_FIXED)
     if not ours and old["optim.name"] != new["optim.name"]:
         fixed.append("optim.name")

@@ -125,7 +125,7 @@ def test_what_cannot_change_is_refused_with_what_differs(job, tmp_path):
         "model.seed=1": "model.seed was 1234 and is now 1",
         "trainer.precision=bf16": "trainer.precision was 32 and is now bf16",
         "optim=adamw": "optim.name was megatron_fused_adam and is now adamw",
-        "data.path=other.txt": "was 402 tokens, sha256",
+        "data.path=other.txt": "was 402 tokens (362 to train on), sha256",
         "exp_manager.resume_if_exists=false": "already holds a run",
     }.items():
         assert message in job(change, "trainer.max_steps=8", code=1).err

@@ -71,7 +71,7 @@ TENSOR, PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_par
         ("data.path=empty.txt", ["data.path", "is empty"]),
         ("data.path=short.txt", ["data.path", "too short", "validation", "model.seq_length=16"]),
         ("data.path=packed.gz", ["packed.gz", "damaged gzip"]),
-        ("data.text_key=a(1).txt", ["data.path", "quote"]),
+        ("data.text_key=a(1).txt", ["quote"]),
         ("exp_manager.explicit_log_dir=short.txt/run", ["exp_manager.explicit_log_dir"]),
     ],
 )

@@ -120,7 +120,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_reports_once(start, train, tmp_pa
     assert code == 1
     assert [line.split()[0] for line in err.splitlines()] == ["warning:", "error:", "warning:"], err
     assert "cobol" in err
-    head = ["sweep", "sweep", "optimizer", "backend", "layout", "precision", "model", "data", "run"]
+    head = ["sweep", "sweep", "optimizer", "state", "backend", "layout", "precision", "model", "data", "run"]
     tail = ["loss", "validation", "gradients", "speed", "plot", "finished", "job", "1", "0", "job"]
     assert [line.split()[0] for line in out.splitlines() if line] == [*head, *["step"] * 8, *tail], out
     assert "2 ranks over gloo: tensor 2 with sequence parallelism x pipeline 1 x data 1" in out

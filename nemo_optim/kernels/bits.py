@@ -13,8 +13,8 @@ HALF_ULP = 0x8000
 """Half the distance between two bf16 values, in units of the last place of fp32."""
 QUIET_NAN = 0x7FC00000
 _HIGH_HALF = -0x10000
-STEP_STRIDE, MIX1, MIX2 = 0x61C88647, 0x21F0AAAD, 0x735A2D97
-"""Constants of `rounding_noise`: the golden ratio, and two multipliers from Wellons's hash-prospector."""
+STEP_STRIDE, INDEX_STRIDE, MIX1, MIX2 = 0x61C88647, 0x3C6E9E37, 0x21F0AAAD, 0x735A2D97
+"""Constants of `rounding_noise`: two from the golden ratio, and two from Wellons's hash-prospector."""
 
 
 def read_master(weight: Tensor, master: Tensor) -> Tensor:
@@ -46,12 +46,16 @@ def split_master(value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rounding_noise(index: Tensor, step: Tensor) -> Tensor:
-    """Return 32 random bits, as int64, that depend only on an element's index and the step count."""
+    """Return 32 random bits, as int64, that depend only on an element's index and the step count.
+
+    Only the step is hashed, which makes an element's noise independent from step to step. From there the
+    elements are spread evenly, in both 16-bit halves, at the cost of one addition each.
+    """
     mask = 0xFFFFFFFF
-    bits = (index + step.long() * STEP_STRIDE) & mask
+    bits = (step.long().reshape(()) * STEP_STRIDE) & mask
     bits = ((bits ^ (bits >> 16)) * MIX1) & mask
     bits = ((bits ^ (bits >> 15)) * MIX2) & mask
-    return bits ^ (bits >> 15)
+    return ((bits ^ (bits >> 15)) + (index & mask) * INDEX_STRIDE) & mask
 
 
 def round_stochastically(value: Tensor, noise: Tensor) -> Tensor:

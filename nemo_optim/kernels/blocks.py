@@ -21,21 +21,12 @@ NEAREST = ONE // 2
 SIGNED_RANGE, ROOT_LEVELS = 254, 256
 ROOT_TOP = float(ROOT_LEVELS * ONE + 4)
 """A little over the top code, so that a block's largest root reaches it despite two roundings."""
-MIN_SCALE, MIN_ROOT_SCALE = 2.0**-126, 2.0**-80
-"""What a block of zeros is divided by."""
-LANE_STRIDE = 0x3C6E9E37
-"""Spreads a block's noise evenly over its elements, in both 16-bit halves."""
+MIN_SCALE, MIN_ROOT_SCALE = 2.0**-126, 2.0**-63
+"""Below these, a block's moments are all subnormal. Its scale is then stored as zero."""
 
 
 def count_blocks(size: int) -> int:
     return -(-size // BLOCK)
-
-
-def block_noise(start: int, size: int, step: Tensor) -> Tensor:
-    """Return 32 random bits for each element from `start` on. It takes only one hash for each block."""
-    firsts = torch.arange(count_blocks(size), device=step.device) * BLOCK + start
-    lanes = torch.arange(BLOCK, device=step.device) * LANE_STRIDE
-    return ((bits.rounding_noise(firsts, step.reshape(()))[:, None] + lanes) & 0xFFFFFFFF).view(-1)[:size]
 
 
 def spread(scales: Tensor, size: int, block: int = BLOCK) -> Tensor:
@@ -49,6 +40,8 @@ def block_max(flat: Tensor) -> Tensor:
 
 class Signed:
     """The first moment's code: 127 times 2x / (1 + |x|), in two's complement. It is finest near zero."""
+
+    min_scale = MIN_SCALE
 
     @staticmethod
     def magnitude(moment: Tensor) -> Tensor:
@@ -71,6 +64,8 @@ class Root:
 
     No code means zero, so a first moment is never divided by a second one that was rounded away.
     """
+
+    min_scale = MIN_ROOT_SCALE
 
     @staticmethod
     def magnitude(moment: Tensor) -> Tensor:
@@ -101,4 +96,5 @@ def quantize(code: Code, moment: Tensor, noise: Tensor | int = NEAREST) -> tuple
     """Return an fp32 moment's codes, in its shape, and its scales. A NaN makes its whole block NaN."""
     flat = moment.reshape(-1)
     scales = block_max(code.magnitude(flat))
-    return code.encode(flat, spread(scales, len(flat)), noise).view(moment.shape), scales
+    codes = code.encode(flat, spread(scales, len(flat)), noise).view(moment.shape)
+    return codes, torch.where(scales < code.min_scale, 0.0, scales)

@@ -64,8 +64,8 @@ def _update_chunk(
     p, (m, v) = bits.read_master(weight, master), map(_read_moment, MOMENTS, moments, scales)
     finite = torch.where(p.isfinite(), p, 0.0)  # weight decay must not turn an infinite weight into NaN
     g = grad.float() * decision.grad_scale + c.l2 * finite
-    m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
-    v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
+    m = (m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g
+    v = (v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g
     p = p - (c.decay * finite + c.step_size * m / (bits.exact_sqrt(v) * c.rsqrt_correction2 + c.eps))
 
     for which, value in enumerate((m, v)):
@@ -87,17 +87,20 @@ def _round_moment(
     which: int, value: Tensor, stored: Tensor, scales: Tensor | None, start: int, step: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """Return each tensor of the first or second moment, with its new value. Each takes half of the noise."""
-    if scales is not None:
-        noise = (blocks.block_noise(start, value.numel(), step) >> 16 * which) & 0xFFFF
-        return list(zip((stored, scales), blocks.quantize(MOMENTS[which].code, value, noise), strict=True))
-    if stored.dtype == torch.bfloat16:
-        index = torch.arange(start, start + value.numel(), device=value.device).view(value.shape)
-        value = bits.round_stochastically(value, (bits.rounding_noise(index, step) >> 16 * which) & 0xFFFF)
-    return [(stored, value)]
+    if stored.dtype == torch.float32:
+        return [(stored, _flush_subnormal(value))]
+    index = torch.arange(start, start + value.numel(), device=value.device)
+    noise = (bits.rounding_noise(index, step) >> 16 * which) & 0xFFFF
+    if scales is None:
+        return [(stored, _flush_subnormal(bits.round_stochastically(value, noise.view(value.shape))))]
+    return list(zip((stored, scales), blocks.quantize(MOMENTS[which].code, value, noise), strict=True))
 
 
 def _flush_subnormal(moment: Tensor) -> Tensor:
-    """Flush subnormal numbers to zero. A decaying moment would stay subnormal, which slows a CPU down."""
+    """Flush subnormal numbers to zero. A decaying moment would stay subnormal, which slows a CPU down.
+
+    An 8-bit moment is flushed a block at a time, as it is quantized.
+    """
     return torch.where(moment.abs() < _FP32.tiny, 0.0, moment)
 
 

@@ -76,8 +76,13 @@ def test_moments_decay_at_a_beta_of_0_999(target, dtype):
 @pytest.mark.parametrize("dtype", [BF16, UINT8], ids=str)
 def test_rounding_to_nearest_would_stall(monkeypatch, dtype):
     monkeypatch.setattr(bits, "rounding_noise", lambda index, step: torch.full_like(index, 0x80008000))
-    monkeypatch.setattr(blocks, "LANE_STRIDE", 0)
     assert decay("torch", "cpu", dtype, 200) == [1, 1]
+
+
+def test_a_block_of_subnormal_moments_becomes_zero(target):
+    grad = torch.tensor([5e-38, 1e-18, 1e-17]).repeat_interleave(32)
+    batch = apply(target.backend, in_dtypes(one_row(target.device, 0 * grad, grad), UINT8, UINT8))
+    assert [(scales[0] > 0).tolist() for _, scales in batch.moments()] == [[0, 1, 1], [0, 0, 1]]
 
 
 @pytest.mark.parametrize("dtypes", [(FP32, FP32), (BF16, BF16), (UINT8, UINT8)], ids=str)
@@ -151,4 +156,4 @@ def test_the_cpu_kernel_uses_avx_512_where_there_is_any():
     target = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": ""}
     command, root = [sys.executable, "-c", _PRINT_ASSEMBLY], Path(__file__).parents[2]
     assembly = subprocess.check_output(command, cwd=root, env=os.environ | target, text=True)
-    assert set(re.findall(r"v(?:sqrtps|divps|pmulld|cvttps2dq)\s.*%([xyz])mm", assembly)) == {"z"}
+    assert set(re.findall(r"v(?:sqrtps|divps|cvttps2dq)\s.*%([xyz])mm", assembly)) == {"z"}

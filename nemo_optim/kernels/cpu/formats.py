@@ -8,11 +8,11 @@ import math
 from typing import Any
 
 import numba
-from numba import float32, uint32
+from numba import float32, int64, uint32
 
 from nemo_optim.kernels import blocks
-from nemo_optim.kernels.bits import HALF_ULP, MIX1, MIX2, QUIET_NAN
-from nemo_optim.kernels.blocks import BLOCK, LANE_STRIDE, ONE
+from nemo_optim.kernels.bits import HALF_ULP, INDEX_STRIDE, MIX1, MIX2, QUIET_NAN, STEP_STRIDE
+from nemo_optim.kernels.blocks import BLOCK, ONE
 from nemo_optim.kernels.cpu.intrinsics import (
     IS_BF16,
     IS_FP16,
@@ -27,6 +27,7 @@ from nemo_optim.kernels.cpu.intrinsics import (
     store,
     store_codes,
     store_float,
+    store_normal_bf16,
 )
 from nemo_optim.kernels.cpu.vectors import (
     bits_of,
@@ -108,39 +109,34 @@ def block_scale(magnitudes: Any, careful: bool) -> Any:
 def write_moment(
     which: int, tag: Any, address: int, scales: int, elements: Any, moment: Any, key: int, careful: bool
 ) -> None:
-    """Round and store a moment, given with its magnitudes and scale. Each takes half of `key`'s noise."""
-    (value, magnitude, scale), first = moment, key + first_index(elements)
+    """Round, flush and store a moment, given with its magnitudes and scale. `key` is element 0's noise."""
+    value, magnitude, scale = moment
+    noise = lanes(elements) * INDEX_STRIDE + advance_noise(key, first_index(elements))
+    noise = noise & 0xFFFF if which == FIRST else noise >> 16
     if kind(tag) == IS_UINT8:
-        noise = _half(lanes(elements) * LANE_STRIDE + _hash_one(first), which)
         if which == FIRST:
             fixed = value / (max(scale, _MIN_SCALE) + magnitude) * _SIGNED_RANGE
             store_codes(address, elements, truncate(fixed) + noise, True)
         else:
             fixed = magnitude * (_ROOT_TOP / max(scale, _MIN_ROOT_SCALE))
             store_codes(address, elements, truncate(fixed) + noise, False)
-        store_float(scales, first_index(elements) // BLOCK, scale)
-        return
-    if kind(tag) == IS_BF16:
-        value = from_bits(_bits_for_rounding(value, careful) + _half(_hash(lanes(elements) + first), which))
-    store(tag, address, elements, value)
+        least = _MIN_SCALE if which == FIRST else _MIN_ROOT_SCALE
+        store_float(scales, first_index(elements) // BLOCK, float32(0) if scale < least else scale)
+    elif kind(tag) == IS_BF16:
+        store_normal_bf16(address, elements, _bits_for_rounding(value, careful) + noise)
+    else:
+        store(tag, address, elements, where(fabs(value) < _MIN_SCALE, 0, value))
 
 
 @inline
-def _half(noise: Any, which: int) -> Any:
-    return noise & 0xFFFF if which == FIRST else noise >> 16
-
-
-@inline
-def _hash(bits: Any) -> Any:
-    bits = (bits ^ (bits >> 16)) * MIX1
-    bits = (bits ^ (bits >> 15)) * MIX2
-    return bits ^ (bits >> 15)
-
-
-@inline
-def _hash_one(index: int) -> int:
-    """`_hash` of one number. Numba computes in 64 bits, so each product is cut back to 32."""
-    bits = uint32(index)
+def noise_key(step: int) -> int:
+    """Hash a step count. Numba computes in 64 bits, so each product is cut back to 32."""
+    bits = uint32(step * STEP_STRIDE)
     bits = uint32((bits ^ (bits >> 16)) * MIX1)
     bits = uint32((bits ^ (bits >> 15)) * MIX2)
-    return bits ^ (bits >> 15)
+    return int64(bits ^ (bits >> 15))
+
+
+@inline
+def advance_noise(key: int, elements: int) -> int:
+    return key + elements * INDEX_STRIDE

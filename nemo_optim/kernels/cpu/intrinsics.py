@@ -168,6 +168,19 @@ def store(_: Any, tag: Any, address: Any, elements: Any, value: Any) -> Any:
     return types.void(tag, int64, elements, value), emit
 
 
+@intrinsic
+def store_normal_bf16(_: Any, address: Any, elements: Any, bits: Any) -> Any:
+    """Store the high halves of fp32 bits, with subnormal numbers as zero. It tests them once narrowed."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        halves = _narrow(builder, args[2], elements)
+        exponents, zero = builder.and_(halves, _all(halves, 0x7F80)), _all(halves, 0)
+        flushed = builder.select(builder.icmp_unsigned("==", exponents, zero), zero, halves)
+        _write(builder, _BF16, args[0], args[1], flushed)
+
+    return types.void(int64, elements, bits), emit
+
+
 @intrinsic(prefer_literal=True)
 def load_codes(_: Any, address: Any, elements: Any, signed: Any) -> Any:
     """Load 8-bit codes as fp32, times 65536. An unsigned one stands for one more than its value."""

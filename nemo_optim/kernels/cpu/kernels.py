@@ -16,13 +16,14 @@ from numba import float32, float64, int64
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from nemo_optim.kernels import interface, table
-from nemo_optim.kernels.bits import STEP_STRIDE
 from nemo_optim.kernels.blocks import BLOCK
 from nemo_optim.kernels.cpu.formats import (
     FIRST,
     SECOND,
+    advance_noise,
     block_scale,
     inline,
+    noise_key,
     read_master,
     read_moment,
     write_master,
@@ -45,14 +46,14 @@ from nemo_optim.kernels.cpu.intrinsics import (
 from nemo_optim.kernels.cpu.vectors import fabs, reduce_sum, sqrt, surely_finite, where
 from nemo_optim.kernels.interface import COEFFICIENTS, COLUMN_OF, Coefficients
 
-_MAX, _TINY = np.finfo(np.float32).max, np.finfo(np.float32).tiny
+_MAX = np.finfo(np.float32).max
 _WIDTH = BLOCK
 """Elements per vector: four registers of AVX2 or two of AVX-512, and one block of an 8-bit moment."""
 _SCRATCH_BYTES = 5 * 4 * _WIDTH
 """Room for one block of each of the five tensors that the update walks."""
 _MEASURE_BLOCK = 512
 """Squares are summed in an fp32 vector within a block of this many elements, and in fp64 across blocks."""
-_MEASURE_AHEAD, _UPDATE_AHEAD = 2048, 512
+_MEASURE_AHEAD, _UPDATE_AHEAD = 2048, 1024
 """How many elements ahead each pass prefetches."""
 
 
@@ -121,48 +122,51 @@ def decide(rows: Any, hyperparams: Any, coefficients: Any) -> None:
 
 
 @inline
-def _flush_subnormal(moment: Any) -> Any:
-    return where(fabs(moment) < _TINY, 0, moment)
-
-
-@inline
 def _finite_or_zero(p: Any, careful: bool) -> Any:
     return where(fabs(p) <= _MAX, p, 0) if careful else p
 
 
 @inline
+def _master(tags: Any, addresses: Any, start: int, careful: bool) -> Any:
+    elements = span_for(tags, start, _WIDTH)
+    return read_master((tags[0], tags[1]), (addresses[0], addresses[1]), elements, careful)
+
+
+@inline
 def _new_moments(tags: Any, addresses: Any, numbers: Any, start: int, careful: bool) -> Any:
-    """The first stage: return a block's master and its new moments, all in fp32."""
-    weight_tag, master_tag, grad_tag, first_tag, second_tag = tags
-    weight, master, grad, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales = addresses
+    """The first stage: return a block's new moments, in fp32."""
+    _, _, grad_tag, first_tag, second_tag = tags
+    _, _, grad, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales = addresses
     (c, grad_scale, _), elements = numbers, span_for(tags, start, _WIDTH)
+    g = load(grad_tag, grad, elements) * grad_scale
+    if c.l2:
+        g = g + c.l2 * _finite_or_zero(_master(tags, addresses, start, careful), careful)
     m = read_moment(FIRST, first_tag, exp_avg, exp_avg_scales, elements)
     v = read_moment(SECOND, second_tag, exp_avg_sq, exp_avg_sq_scales, elements)
-    p = read_master((weight_tag, master_tag), (weight, master), elements, careful)
-    g = load(grad_tag, grad, elements) * grad_scale + c.l2 * _finite_or_zero(p, careful)
-    m = _flush_subnormal((m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g)
-    v = _flush_subnormal((v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g)
-    return p, m, v
+    m = (m - c.one_minus_beta1 * m) + c.one_minus_beta1 * g
+    v = (v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g
+    return m, v
 
 
 @inline
-def _with_scales(block: Any, careful: bool) -> Any:
+def _with_scales(moments: Any, careful: bool) -> Any:
     """The second stage: add the root, and the scales. The compiler drops those that no format uses."""
-    p, m, v = block
+    m, v = moments
     root = sqrt(v)
-    return p, root, (m, fabs(m), block_scale(fabs(m), careful)), (v, root, block_scale(root, careful))
+    return m, v, root, block_scale(fabs(m), careful), block_scale(root, careful)
 
 
 @inline
-def _finish(tags: Any, addresses: Any, numbers: Any, start: int, block: Any, careful: bool) -> None:
+def _finish(tags: Any, addresses: Any, numbers: Any, start: int, p: Any, block: Any, careful: bool) -> None:
     """The third stage: step the master, and write everything."""
     weight_tag, master_tag, _, first_tag, second_tag = tags
     weight, master, _, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales = addresses
-    (c, _, key), (p, root, first, second), elements = numbers, block, span_for(tags, start, _WIDTH)
-    change = c.step_size * first[0] / (root * c.rsqrt_correction2 + c.eps)
-    write_moment(FIRST, first_tag, exp_avg, exp_avg_scales, elements, first, key, careful)
-    write_moment(SECOND, second_tag, exp_avg_sq, exp_avg_sq_scales, elements, second, key, careful)
-    p = p - (c.decay * _finite_or_zero(p, careful) + change)
+    (c, _, key), (m, v, root, m_scale, v_scale), elements = numbers, block, span_for(tags, start, _WIDTH)
+    p = p - (c.decay * _finite_or_zero(p, careful) + c.step_size * m / (root * c.rsqrt_correction2 + c.eps))
+    write_moment(FIRST, first_tag, exp_avg, exp_avg_scales, elements, (m, fabs(m), m_scale), key, careful)
+    write_moment(
+        SECOND, second_tag, exp_avg_sq, exp_avg_sq_scales, elements, (v, root, v_scale), key, careful
+    )
     write_master((weight_tag, master_tag), (weight, master), elements, p, careful)
 
 
@@ -179,25 +183,26 @@ def _prefetch(tags: Any, addresses: Any, start: int) -> None:
 
 @inline
 def _update_finite(tags: Any, addresses: Any, numbers: Any, start: int, stop: int) -> int:
-    """Step whole blocks until one has new moments that are not finite. Returns the index that it reached.
+    """Step whole blocks until one's master or new moments are not finite. Returns the index that it reached.
 
-    An infinity or a NaN in any input shows in those, even one in the master, as `l2` times it is not finite.
-    So one test replaces six selects. Each turn of the loop runs the three stages on three different blocks,
+    That one test replaces six selects. Each turn of the loop runs the three stages on three different blocks,
     which keeps the core busy while square roots and divisions finish. Stages that would run past the end
     read the last block again, and their results are dropped.
     """
     last = stop - _WIDTH
     if start > last:
         return start
-    first = _new_moments(tags, addresses, numbers, start, False)
-    ready, safe = _with_scales(first, False), surely_finite(first[1] + first[2])
+    ready = _with_scales(_new_moments(tags, addresses, numbers, start, False), False)
     waiting = _new_moments(tags, addresses, numbers, min(start + _WIDTH, last), False)
-    while safe and start <= last:
+    while start <= last:
         _prefetch(tags, addresses, start + _UPDATE_AHEAD)
-        following, safe = _with_scales(waiting, False), surely_finite(waiting[1] + waiting[2])
+        p = _master(tags, addresses, start, False)
+        if not surely_finite(p + ready[0] + ready[2]):
+            break
+        _finish(tags, addresses, numbers, start, p, ready, False)
+        ready = _with_scales(waiting, False)
         waiting = _new_moments(tags, addresses, numbers, min(start + 2 * _WIDTH, last), False)
-        _finish(tags, addresses, numbers, start, ready, False)
-        start, ready = start + _WIDTH, following
+        start += _WIDTH
     return start
 
 
@@ -211,7 +216,8 @@ def _update_copy(tags: Any, addresses: Any, numbers: Any, start: int, count: int
     copies = base, base + pitch, base + 2 * pitch, base + 3 * pitch, base + 4 * pitch
     staged = copies + (addresses[5] + scale, addresses[6] + scale)  # noqa: RUF005
     block = _with_scales(_new_moments(tags, staged, numbers, 0, True), True)
-    _finish(tags, staged, (numbers[0], numbers[1], numbers[2] + start), 0, block, True)
+    shifted = numbers[0], numbers[1], advance_noise(numbers[2], start)
+    _finish(tags, staged, shifted, 0, _master(tags, staged, 0, True), block, True)
     for n in (0, 1, 3, 4):  # all but the gradient
         if n != 1 or kind(tags[1]) != kind(tags[0]):
             copy_bytes(addresses[n] + start * sizes[n], base + n * pitch, count * sizes[n])
@@ -248,7 +254,7 @@ def update(
             r[table.EXP_AVG_SCALES],
             r[table.EXP_AVG_SQ_SCALES],
         )
-        numbers = c, float32(grad_scale), r[table.OFFSET] + int64(c.step) * STEP_STRIDE
+        numbers = c, float32(grad_scale), advance_noise(noise_key(int64(c.step)), r[table.OFFSET])
         while start < stop:
             start = _update_finite(tags, addresses, numbers, start, stop)
             if start < stop:

@@ -13,8 +13,9 @@ FIRST, SECOND = map(tl.constexpr, range(2))
 
 # A kernel may only use globals that are marked constant.
 _HALF_ULP, _QUIET_NAN, _MIX1, _MIX2 = map(tl.constexpr, (bits.HALF_ULP, bits.QUIET_NAN, bits.MIX1, bits.MIX2))
-_GROUP, _ONE, _LANE_STRIDE, _SIGNED_RANGE, _ROOT_LEVELS = map(
-    tl.constexpr, (blocks.BLOCK, blocks.ONE, blocks.LANE_STRIDE, blocks.SIGNED_RANGE, blocks.ROOT_LEVELS)
+_STEP_STRIDE, _INDEX_STRIDE = map(tl.constexpr, (bits.STEP_STRIDE, bits.INDEX_STRIDE))
+_GROUP, _ONE, _SIGNED_RANGE, _ROOT_LEVELS = map(
+    tl.constexpr, (blocks.BLOCK, blocks.ONE, blocks.SIGNED_RANGE, blocks.ROOT_LEVELS)
 )
 """`_GROUP` is a block of an 8-bit moment. Here, as in Triton, a block is all that a program holds at once."""
 _ROOT_TOP, _MIN_SCALE, _MIN_ROOT_SCALE = map(
@@ -98,10 +99,12 @@ def _add_to_bits(value: tl.tensor, amount: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounding_noise(key: tl.tensor) -> tl.tensor:
+def noise_key(step: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """Return the rounding noise of the element at `offset`."""
+    key = (step.to(tl.int64) * _STEP_STRIDE).to(tl.uint32)
     key = (key ^ (key >> 16)) * _MIX1
     key = (key ^ (key >> 15)) * _MIX2
-    return key ^ (key >> 15)
+    return (key ^ (key >> 15)) + offset.to(tl.uint32) * _INDEX_STRIDE
 
 
 @triton.jit
@@ -202,16 +205,15 @@ def write_moment(
     KIND: tl.constexpr,
     FULL: tl.constexpr,
 ) -> None:
-    """Round and store a moment. `key` seeds the noise, of which each moment takes half."""
-    first = (key + start).to(tl.uint32)
+    """Round, flush and store a moment. `key` is element 0's noise, of which each moment takes half."""
+    index = start.to(tl.uint32) + tl.arange(0, mask.shape[0]).to(tl.uint32)
+    noise = _half(key + index * _INDEX_STRIDE, WHICH)
     if KIND == BF16:
-        noise = _rounding_noise(first + tl.arange(0, mask.shape[0]).to(tl.uint32))
-        value = _add_to_bits(value, _half(noise, WHICH))
+        value = _add_to_bits(value, noise)
     elif KIND == UINT8:
         magnitude = _in_groups(tl.abs(value) if WHICH == FIRST else tl.sqrt_rn(value))
         scale = _from_bits(tl.max(_bits(magnitude) & 0x7FFFFFFF, 1))  # by their bits, so that a NaN wins
-        seeds = _rounding_noise(first + (tl.arange(0, scale.shape[0]) * _GROUP).to(tl.uint32))
-        noise = _half(seeds[:, None] + (tl.arange(0, _GROUP).to(tl.uint32) * _LANE_STRIDE)[None, :], WHICH)
+        noise = _in_groups(noise)
         if WHICH == FIRST:
             share = tl.div_rn(_in_groups(value), tl.maximum(scale, _MIN_SCALE)[:, None] + magnitude)
             codes = ((share * (_SIGNED_RANGE * _ONE)).to(tl.int32) + noise) >> 16
@@ -222,10 +224,13 @@ def write_moment(
             codes = (((magnitude * factor[:, None]).to(tl.int32) + noise) >> 16) - 1
             codes = tl.minimum(tl.maximum(codes, 0), _ROOT_LEVELS - 1)
         value = tl.reshape(codes, mask.shape)
+        scale = tl.where(scale < (_MIN_SCALE if WHICH == FIRST else _MIN_ROOT_SCALE), 0.0, scale)
         if FULL:
             tl.store(_scale_pointers(scales, start, mask), scale)
         else:
             tl.store(_scale_pointers(scales, start, mask), scale, mask=_groups_in(mask))
+    if KIND != UINT8:
+        value = tl.where(tl.abs(value) < _MIN_SCALE, 0.0, value)
     _store(address, start, mask, value, KIND, FULL)
 
 

@@ -7,11 +7,12 @@ because a trial run would apply the update.
 import triton
 import triton.language as tl
 
-from nemo_optim.kernels import bits, interface, table
+from nemo_optim.kernels import interface, table
 from nemo_optim.kernels.gpu.formats import (
     FIRST,
     SECOND,
     load,
+    noise_key,
     read_master,
     read_moment,
     write_master,
@@ -49,8 +50,7 @@ _HYPERPARAM_COLUMNS, _COEFFICIENTS = map(tl.constexpr, (interface.HYPERPARAM_COL
     _C_RSQRT_CORRECTION2,
     _C_STEP,
 ) = map(tl.constexpr, interface.COLUMN_OF)
-_STEP_STRIDE = tl.constexpr(bits.STEP_STRIDE)
-_TINY, _MAX = tl.constexpr(2.0**-126), tl.constexpr((2 - 2.0**-23) * 2.0**127)
+_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 
 
 @triton.jit
@@ -61,11 +61,6 @@ def _locate(rows: tl.tensor, count: tl.tensor, chunk: tl.tensor, COLUMNS: tl.con
         reached = tl.load(rows + middle * COLUMNS + _FIRST_CHUNK) <= chunk
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     return low
-
-
-@triton.jit
-def _flush_subnormal(moment: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(moment) < _TINY, 0.0, moment)
 
 
 @triton.jit(do_not_specialize=["rows", "count", "first", "inv_scale", "sums"])
@@ -160,8 +155,8 @@ def _update_block(
 
     finite = tl.where(tl.abs(p) <= _MAX, p, 0.0)
     g = g * grad_scale + l2 * finite
-    m = _flush_subnormal((m - one_minus_beta1 * m) + one_minus_beta1 * g)
-    v = _flush_subnormal((v - one_minus_beta2 * v) + one_minus_beta2 * g * g)
+    m = (m - one_minus_beta1 * m) + one_minus_beta1 * g
+    v = (v - one_minus_beta2 * v) + one_minus_beta2 * g * g
     p = p - (decay * finite + tl.div_rn(step_size * m, tl.sqrt_rn(v) * rsqrt_correction2 + eps))
 
     # The master goes first, which frees its registers for the rounding of the moments.
@@ -198,7 +193,7 @@ def update(
     exp_avg, exp_avg_sq = tl.load(row + _EXP_AVG), tl.load(row + _EXP_AVG_SQ)
     exp_avg_scales, exp_avg_sq_scales = tl.load(row + _EXP_AVG_SCALES), tl.load(row + _EXP_AVG_SQ_SCALES)
     addresses = (weight, master, grad, exp_avg, exp_avg_sq, exp_avg_scales, exp_avg_sq_scales)
-    key = tl.load(row + _OFFSET) + tl.load(c + _C_STEP).to(tl.int64) * _STEP_STRIDE
+    key = noise_key(tl.load(c + _C_STEP), tl.load(row + _OFFSET))
     one_minus_beta1 = tl.load(c + _C_ONE_MINUS_BETA1)
     one_minus_beta2 = tl.load(c + _C_ONE_MINUS_BETA2)
     eps, l2, decay = tl.load(c + _C_EPS), tl.load(c + _C_L2), tl.load(c + _C_DECAY)

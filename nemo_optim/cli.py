@@ -82,6 +82,22 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", _export, "write a checkpoint as a Transformers folder")
     export.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
     export.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    export.add_argument(
+        "--dtype", choices=["fp32", "bf16"], default="fp32", help="of the weights (default: fp32)"
+    )
+
+    generate = add("generate", _generate, "continue a prompt with a checkpoint")
+    generate.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-new-tokens", type=int, metavar="N", help="(default: 100, or as many as fit)")
+    generate.add_argument(
+        "--temperature",
+        type=float,
+        default=0.8,
+        metavar="T",
+        help="0 takes the likeliest tokens (default: 0.8)",
+    )
+    generate.add_argument("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     return parser
 
 
@@ -116,7 +132,14 @@ def _inspect(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     from nemo_optim.training.checkpoints.export import export
 
-    print(export(args.run, args.out))
+    print(export(args.run, args.out, args.dtype))
+    return 0
+
+
+def _generate(args: argparse.Namespace) -> int:
+    from nemo_optim.training.checkpoints.generate import generate
+
+    print(generate(args.run, args.prompt, args.max_new_tokens, args.temperature, args.seed), flush=True)
     return 0
 
 

@@ -21,6 +21,7 @@ import torch
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.training.checkpoints.store import CheckpointStore
+from nemo_optim.training.reporting.metrics import MEASURED
 
 TRAIN = Path(__file__).parents[1] / "train.py"
 SETTINGS = {
@@ -98,7 +99,7 @@ def live_once(arguments: list[str], victim: str, chance: random.Random) -> None:
 
 
 def outcome(folder: Path) -> tuple[list[dict], dict[str, bytes]]:
-    rows = [json.loads(line) | {"tokens_per_second": 0} for line in (folder / "metrics.jsonl").open()]
+    rows = [json.loads(line) | dict.fromkeys(MEASURED) for line in (folder / "metrics.jsonl").open()]
     checkpoint = CheckpointStore(folder).complete()[0]
     metadata = read_metadata(checkpoint)
     entries = metadata.state_dict_metadata.items()

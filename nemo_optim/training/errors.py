@@ -14,6 +14,7 @@ SPREAD_MODEL = (
     "model.tensor_model_parallel_size or model.pipeline_model_parallel_size"
 )
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory")
+_COMPILER_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
 _PACKAGES = {"hydra": "hydra-core", "yaml": "pyyaml", "nemo": "nemo_toolkit", "megatron": "megatron-core"} | {
     name: name for name in ("torch", "numpy", "omegaconf", "psutil", "tqdm", "transformers", "matplotlib")
 }
@@ -70,6 +71,17 @@ def file_errors(message: str, path: object = None, kind: type[Exception] = Confi
         raise kind(message.format(path=path, file=cause.filename or path, reason=reason)) from None
 
 
+@contextmanager
+def memory_errors(what: str, advice: str) -> Iterator[None]:
+    """Turn a failed allocation into a message of `what`, the cause and `advice`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if (reason := out_of_memory(error)) is None:
+            raise
+        raise ConfigError(f"{what}: {reason}. {advice}") from None
+
+
 def user_message(error: Exception) -> str | None:
     """Give the cause and the fix of an error that the user can fix. None for any other, such as a bug."""
     if isinstance(error, ConfigError | TrainingError):
@@ -77,7 +89,17 @@ def user_message(error: Exception) -> str | None:
     if isinstance(error, ModuleNotFoundError) and error.name in _PACKAGES:
         return _missing_packages()
     if reason := out_of_memory(error):
-        return f"{reason}. Lower model.micro_batch_size or model.seq_length, or {SPREAD_MODEL}."
+        return (
+            f"{reason}. Lower model.micro_batch_size or model.seq_length, set "
+            f"model.activations_checkpoint_granularity=full, or {SPREAD_MODEL}."
+        )
+    if type(error).__name__ in _COMPILER_ERRORS:
+        return (
+            f"torch.compile failed: {str(error).strip().splitlines()[0].rstrip('.')}. It needs a C++ "
+            "compiler, and Triton for a GPU. To train without it, set model.compile=false, and on a GPU also "
+            "model.bias_activation_fusion=false model.bias_dropout_add_fusion=false "
+            "model.cross_entropy_loss_fusion=false."
+        )
     cause = _os_error(error)
     if cause and (cause.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(cause)):
         return (

@@ -5,7 +5,6 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel
 from torch.optim import Optimizer
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
@@ -15,6 +14,7 @@ from nemo_optim.parallel.overlap import OverlappedAverage
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.models.gpt import LanguageModel
 from nemo_optim.training.models.memory import unsharded_gradients_fit
 
 
@@ -26,7 +26,9 @@ class GradientSync:
     That way those stages reduce while the earlier ones are still computing.
     """
 
-    def __init__(self, config: Config, model: GPTModel, optimizer: Optimizer, micro_batches: int) -> None:
+    def __init__(
+        self, config: Config, model: LanguageModel, optimizer: Optimizer, micro_batches: int
+    ) -> None:
         params = list(model.parameters())
         self._tied = [param for param in params if getattr(param, "shared_embedding", False)]
         self._sequence_parallel = list(filter(is_sequence_parallel, params))
@@ -67,7 +69,7 @@ class GradientSync:
             dist.all_reduce(grad, group=parallel_state.get_embedding_group())
 
 
-def _reduces_per_step(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
+def _reduces_per_step(config: Config, model: LanguageModel, optimizer: DistributedFusedAdam) -> bool:
     choice, overlaps = config.trainer.reduce_grads, config.optim.get("overlap_grad_sync", True)
     if choice == "per_micro_batch" and not overlaps:
         raise ConfigError(

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 import torch
-from megatron.core.models.gpt import GPTModel
 from torch.optim.lr_scheduler import LRScheduler
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config.schema import Config
 from nemo_optim.training.data.loading import Corpus
+from nemo_optim.training.models.gpt import LanguageModel
 from nemo_optim.training.optim import SteppingOptimizer
 
 # A run stops after this many consecutive skipped steps that did not lower the loss scale.
@@ -31,7 +31,7 @@ class Progress:
 class TrainState:
     config: Config
     corpus: Corpus
-    model: GPTModel
+    model: LanguageModel
     optimizer: SteppingOptimizer
     scheduler: LRScheduler | None
     scaler: GradScaler | None

@@ -29,14 +29,10 @@ from nemo_optim.training.launch.console import table, tolerating_closed_output
 from nemo_optim.training.launch.process_groups import barrier
 from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
 from nemo_optim.training.launch.stall import note_progress
-from nemo_optim.training.models.forward import (
-    Reduction,
-    forward_step,
-    mean_loss,
-    sum_and_count,
-    weighted_loss,
-)
+from nemo_optim.training.models.compat import fast_linear_layers
+from nemo_optim.training.models.forward import Reduction, forward_step, sum_and_count, training_loss
 from nemo_optim.training.models.gpt import build_model, resolve_dtype
+from nemo_optim.training.models.initialization import initialize
 from nemo_optim.training.models.memory import require_memory
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
@@ -45,6 +41,7 @@ from nemo_optim.training.reporting import banner
 from nemo_optim.training.reporting.metrics import StepMetrics
 from nemo_optim.training.reporting.overflow import OverflowDiagnosis, explain_divergence
 from nemo_optim.training.reporting.reporter import Reporter
+from nemo_optim.training.reporting.utilization import flops_per_token, peak_memory, peak_tflops
 from nemo_optim.training.train_state import TrainState
 
 
@@ -88,6 +85,9 @@ class Trainer:
         self.validates_first = False
         """Whether to validate before step 1, as a run from pretrained weights does."""
         self.model.config.grad_scale_func = None if state.scaler is None else state.scaler.scale
+        flops = flops_per_token(self.model.architecture, self.config.model.seq_length)
+        self._flops_per_token = flops / dist.get_world_size()
+        self._peak_tflops = peak_tflops(state.device, self.model.config.params_dtype)
 
     @classmethod
     @contextmanager
@@ -97,12 +97,15 @@ class Trainer:
         """Build the model, optimizer, scheduler and scaler. The default process group must exist."""
         check_optim(config.optim, config.trainer.max_steps)
         dtype = resolve_dtype(precision or config.trainer.precision, device)
-        require_memory(config, corpus.vocab_size, dtype, device)
+        architecture = resolve_architecture(config.model, corpus.vocab_size)
+        require_memory(config, architecture, dtype, device)
         scaler = build_scaler(config.scaler, dtype, device)
-        with model_parallel(config, device):
-            model = build_model(
-                config.model, resolve_architecture(config.model, corpus.vocab_size), dtype, device
-            )
+        if device.type == "cuda":  # A sweep's jobs may share this process.
+            torch.cuda.reset_peak_memory_stats(device)
+        with model_parallel(config, device), fast_linear_layers(dtype, device):
+            model = build_model(config.model, architecture, dtype, device)
+            if config.model.init_from is None:
+                initialize(model, config.model)
             model.register_forward_pre_hook(note_progress)
             optimizer = build_optimizer(config.optim, model)
             scheduler = build_scheduler(config.optim.get("sched"), optimizer, config.trainer.max_steps)
@@ -124,9 +127,9 @@ class Trainer:
         else:
             state.scaler.step(self.optimizer)
             state.scaler.update()
-        loss = self._global_mean(loss)
+        loss, memory = self._over_ranks(loss)
         outcome = self.optimizer.last_step
-        skipped = bool(outcome.skipped)  # Waits for the device, so the time below covers the whole step.
+        skipped = bool(outcome.skipped)
         if state.scheduler is not None and not skipped:
             state.scheduler.step()
         progress.step, progress.samples = progress.step + 1, progress.samples + shape.global_batch_size
@@ -134,9 +137,10 @@ class Trainer:
         counts = skipped and state.loss_scale >= loss_scale
         progress.consecutive_skips = progress.consecutive_skips + 1 if counts else 0
         speed = shape.global_batch_size * shape.seq_length / (time.perf_counter() - start)
-        return StepMetrics(
-            progress.step, float(loss), float(outcome.grad_norm), lr, loss_scale, skipped, speed
-        )
+        metrics = StepMetrics(progress.step, loss, float(outcome.grad_norm), lr, loss_scale, skipped, speed)
+        metrics.tflops, metrics.peak_memory_gib = speed * self._flops_per_token / 1e12, memory / 2**30
+        metrics.mfu = self._peak_tflops and metrics.tflops / self._peak_tflops
+        return metrics
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -228,7 +232,7 @@ class Trainer:
     def _forward_backward(self, position: int) -> torch.Tensor:
         """Run this rank's part of a step. Returns the mean loss, or 0 before the last pipeline stage."""
         batches, weight = self.batches.train(position)
-        reduce = mean_loss if weight is None else partial(weighted_loss, weight)
+        reduce = partial(training_loss, weight, self.batches.per_step)
         losses = self._run_batch(batches, self.batches.per_step, reduce, forward_only=False)
         self.gradients.finish()
         return torch.stack(losses).mean() if losses else torch.zeros((), device=self.state.device)
@@ -248,7 +252,15 @@ class Trainer:
             forward_only=forward_only,
         )
 
-    def _global_mean(self, loss: torch.Tensor) -> torch.Tensor:
-        """Average a loss over the last pipeline stage's ranks, and give the result to all ranks."""
-        dist.all_reduce(loss)
-        return loss / (dist.get_world_size() // self.config.model.pipeline_model_parallel_size)
+    def _over_ranks(self, loss: torch.Tensor) -> tuple[float, float]:
+        """Return the mean loss of the last pipeline stage's ranks, and the highest peak memory of any rank.
+
+        It waits for the device, so a time taken after it covers the whole step.
+        """
+        ranks, totals = dist.get_world_size(), loss.new_zeros(1 + dist.get_world_size())
+        totals[0] = loss
+        totals[1 + dist.get_rank()].fill_(peak_memory(self.state.device))
+        if ranks > 1:
+            dist.all_reduce(totals)
+        total, *peaks = totals.tolist()
+        return total / (ranks // self.config.model.pipeline_model_parallel_size), max(peaks)

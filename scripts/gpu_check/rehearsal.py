@@ -15,6 +15,7 @@ def rehearsing() -> Iterator[None]:
     with (
         simulated_cuda(),
         patch.multiple("nemo_optim.doctor", _capture=lambda step, device: step, _SIZES=(1100, 3)),
+        patch.dict("nemo_optim.training.reporting.utilization.PEAK_TFLOPS", Simulated=1),
         patch.object(torch, "compile", lambda function=None, **_: function or (lambda later: later)),
     ):
         yield

@@ -22,6 +22,9 @@ STAGES = [
     Stage("nccl", f"{__package__}.suite:nccl", 180, "collectives, optimizers and scalers on one NCCL rank"),
     Stage("fsdp", f"{__package__}.suite:fsdp", 300, "FSDP2 and FSDP1 over NCCL: steps, offload and resume"),
     Stage("train-bf16", f"{__package__}.train:bf16", 420, "train.py in bf16: stop, resume and speed"),
+    Stage(
+        "llama", f"{__package__}.train:llama", 420, "a Llama's MFU, with the fusions, without, and compiled"
+    ),
     Stage("tests", f"{__package__}.suite:gpu_tests", 450, "the other tests marked gpu"),
     Stage("megatron", f"{__package__}.megatron_step:against_stock", 300, "the step against megatron-core's"),
     Stage("moments", f"{__package__}.moments:moments", 240, "bf16 and 8-bit moments: bits and speed"),

@@ -13,6 +13,7 @@ import signal
 import statistics
 import sys
 from contextlib import redirect_stdout
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -22,7 +23,7 @@ import yaml
 
 from nemo_optim.training.config.paths import METRICS
 from scripts.gpu_check.context import ROOT, Context, require
-from scripts.gpu_check.plain_loop import PlainGPT, train_plainly
+from scripts.plain_loop import PlainGPT, train_plainly
 
 OPTIMIZERS = ("megatron_fused_adam", "distributed_fused_adam")
 RESUME_TOLERANCE = 0.02
@@ -37,6 +38,21 @@ _TINY = (
     "model.num_layers=1 model.hidden_size=12 model.num_attention_heads=2 model.seq_length=16 "
     "model.micro_batch_size=2 model.global_batch_size=4 optim.lr=3e-2 scaler.init_scale=1024"
 )
+_LLAMA = (
+    "model=llama3_8b model.num_layers=8 model.hidden_size=2048 model.ffn_hidden_size=8192 "
+    "model.seq_length=4096 model.micro_batch_size=2 model.global_batch_size=8 trainer.max_steps=12"
+)
+"""Half of Llama 3.2 1B's layers. It needs about 24 GB."""
+_TINY_LLAMA = (
+    "model=llama_tiny model.num_layers=1 model.hidden_size=16 model.ffn_hidden_size=16 model.seq_length=16 "
+    "model.micro_batch_size=2 optim.lr=3e-2 trainer.max_steps=2"
+)
+_FUSIONS = ("bias_activation_fusion", "bias_dropout_add_fusion", "cross_entropy_loss_fusion")
+_LLAMA_VARIANTS = {
+    "no fusions": [f"model.{key}=false" for key in _FUSIONS],
+    "default": [],
+    "compiled and recomputed": ["model.compile=true", "model.activations_checkpoint_granularity=full"],
+}
 
 
 class Run(NamedTuple):
@@ -53,6 +69,27 @@ def bf16(context: Context) -> None:
 
 def fp16(context: Context) -> None:
     _check_precision(context, "16", torch.float16)
+
+
+def llama(context: Context) -> None:
+    """Train a Llama with and without the fusions, compare the losses, and report its utilization."""
+    shared = [setting for setting in _SHARED.split() if not setting.startswith(("model=", "scaler."))]
+    size = (_TINY_LLAMA if context.rehearsal else _LLAMA).split()
+    arguments = [*shared, *size, "trainer.precision=bf16", f"data.cache_dir='{context.scratch / 'tokens'}'"]
+    context.note(f"python train.py {' '.join(arguments[:-1])}")
+    finished: list[list[float]] = []
+    for number, (name, variant) in enumerate(_LLAMA_VARIANTS.items()):
+        with context.attempt(name):
+            run = _train([*arguments, *variant], context.scratch / str(number))
+            finished.append(losses := run.column("loss"))
+            mfu = f"{_steady(run.column('mfu')):.1%}" if "mfu" in run.records[-1] else "unknown for this card"
+            context.note(
+                f"{name}: {_steady(run.column('tflops')):.3g} TFLOP/s, MFU {mfu}, peak memory "
+                f"{run.column('peak_memory_gib')[-1]:.1f} GiB, loss {losses[0]:.4f} to {losses[-1]:.4f}"
+            )
+            require(losses[-1] < losses[0], f"the loss did not fall: {losses}")
+            gap = max(abs(a / b - 1) for a, b in zip(losses, finished[0], strict=True))
+            require(gap <= RESUME_TOLERANCE, f"the loss differs from the first run's by {gap:.1%}")
 
 
 def _check_precision(context: Context, precision: str, dtype: torch.dtype) -> None:
@@ -107,10 +144,10 @@ def _compare_speed(context: Context, runs: dict[str, Run], dtype: torch.dtype) -
     context.note(f"Tokens per second, with {shape['global_batch_size']} x {shape['seq_length']} per step:")
     for name, speed in speeds.items():
         context.note(f"  {name:24}{speed:12,.0f}")
-    model = PlainGPT(shape)
+    model = PlainGPT(shape, vocab_size=256)  # The default tokenizer has a token for each byte.
     count = f"{sum(param.numel() for param in model.parameters()):,} parameters"
     require(count in run.output, f"the plain model has {count}, and the trainer's does not")
-    plain = _steady(train_plainly(model, shape, dtype, len(run.records)))
+    plain = _steady(list(islice(train_plainly(model, shape, dtype, "cuda"), len(run.records))))
     ratios = " and ".join(f"{speed / plain:.2f}" for speed in speeds.values())
     context.note(f"  {'plain PyTorch':24}{plain:12,.0f}  ({count}; train.py has {ratios} times its speed)")
 

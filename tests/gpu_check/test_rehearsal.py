@@ -21,6 +21,7 @@ EXPECTED = {
     "nccl": [" passed, 0 failed, 0 skipped"],
     "fsdp": ["5 passed, 0 failed, 2 skipped", "needs two GPUs"],
     "train-bf16": ["trainer.precision=bf16", *TRAINING],
+    "llama": ["default: ", "compiled and recomputed: ", "TFLOP/s, MFU 0.0%"],
     "tests": [" passed, 0 failed, 0 skipped"],
     "megatron": ["use_distributed_optimizer=True", "stock-fused", "bytes/param"],
     "sweep": ["The best settings", "'maxnreg'"],

@@ -26,6 +26,7 @@ SETTINGS = (
     "trainer.limit_val_batches=1",
     f"trainer.max_steps={STEPS}",
     f"checkpoint.every_n_steps={SAVED_STEP}",
+    "model.bias_activation_fusion=false",  # It rounds differently. The rehearsal of a Llama compares it.
 )
 BF16 = ("trainer.precision=bf16",)
 # The first step overflows, and the scale then falls far enough.
@@ -36,6 +37,7 @@ ACCUMULATING = ("model.micro_batch_size=2", "model.global_batch_size=8")
 OVERLAPPING = ("optim.overlap_param_sync=true",)
 OFFLOADING = ("optim.offload_fraction=0.5", *OVERLAPPING)
 TWO_STAGES = ("model.num_layers=2", *ACCUMULATING)
+QWEN = ("model=llama_tiny", "model.ffn_hidden_size=24", "model.qk_layernorm=true")
 MASKS = ("data.reset_attention_mask=true", "data.reset_position_ids=true", "data.eod_mask_loss=true")
 
 
@@ -54,7 +56,7 @@ CASES = {
     "fused-dp2-bf16": Case(Layout(data=2), (*FUSED, *BF16, *ACCUMULATING), 5),
     "sharded-dp2-bf16": Case(Layout(data=2), (*SHARDED, *BF16, *ACCUMULATING, *OVERLAPPING), 5),
     "sharded-dp2-fp16-offload": Case(Layout(data=2), (*SHARDED, *FP16, *ACCUMULATING, *OFFLOADING), 11, 5),
-    "sharded-tp2-sp-bf16": Case(Layout(tensor=2, sequence=True), (*SHARDED, *BF16), 5),
+    "sharded-tp2-sp-bf16-qwen": Case(Layout(tensor=2, sequence=True), (*SHARDED, *BF16, *QWEN), 5),
     "sharded-pp2-fp16": Case(Layout(pipeline=2), (*SHARDED, *FP16, *TWO_STAGES), 6),
 }
 
@@ -122,11 +124,11 @@ def test_document_masks_give_the_cpus_bits_and_add_no_synchronization(ranks, tmp
     assert_resumes_exactly(ranks, tmp_path / "cuda", *job)
 
 
-def test_dropout_resumes_from_the_devices_generators(ranks, tmp_path):
+def test_dropout_resumes_and_recomputes_from_the_devices_generators(ranks, tmp_path):
     job = (Layout(), *FUSED, *BF16, "model.hidden_dropout=0.1", "model.attention_dropout=0.1")
     ranks.run(1, import_quietly)
     train(ranks.run_on_simulated_cuda, tmp_path, *job)
-    assert_resumes_exactly(ranks, tmp_path, *job)
+    assert_resumes_exactly(ranks, tmp_path, *job, "model.activations_checkpoint_granularity=full")
 
 
 def test_the_command_starts_a_rank_on_each_device_and_clips_as_on_the_cpu(ranks, tmp_path):

@@ -39,6 +39,8 @@ def run_main(arguments, store_file):
         stack.enter_context(patch.object(main, "read_world", lambda: world))
         stack.enter_context(patch.object(main, "is_first_rank", lambda: rank == 0))
         out = stack.enter_context(redirect_stdout(io.StringIO()))
+        # The simulated device multiplies 16-bit matrices with the CPU's slow kernels, so the CPU must too.
+        stack.enter_context(patch("nemo_optim.training.models.compat.SLOW_ON_CPU", ()))
         if current():
             _watch(stack, observed)
         main.main()

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from nemo_optim.training.reporting.metrics import MEASURED
 from tests.training.small import small_arguments
 
 JOB = ("--nodes=2", "scripts/train.sbatch")
@@ -51,7 +52,7 @@ def brief(cluster, checkout):
 
 def curve(folder):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+    return [{key: value for key, value in row.items() if key not in MEASURED} for row in rows]
 
 
 def test_a_signaled_job_requeues_and_ends_with_the_straight_runs_losses(cluster, checkout):

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 NEED_APEX = {"fused_adam", "lamb", "distributed_fused_adam"}
 KEYS = {"step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "consumed_tokens"}
+KEYS |= {"tflops", "peak_memory_gib"}
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])

@@ -4,8 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nemo_optim.training.config.architecture import OPTION_KEYS
 from nemo_optim.training.config.keys import flatten
-from nemo_optim.training.config.pretrained import Architecture, model_options, resolve_architecture
+from nemo_optim.training.config.pretrained import resolve_architecture, saved_architecture
 from nemo_optim.training.config.schema import PRECISIONS, Config
 from nemo_optim.training.data.raw_corpus import is_raw
 from nemo_optim.training.errors import ConfigError
@@ -73,9 +74,8 @@ def _architecture_changes(manifest: dict[str, Any], config: Config) -> list[str]
     saved, model = manifest["config"]["model"], config.model
     if saved.get("init_from") or model.init_from:
         return []  # The pretrained model decides these, and `restore` compares the two architectures.
-    old = model_options(Architecture.from_manifest(manifest), saved["hidden_size"])
-    new = model_options(resolve_architecture(model, 0), model.hidden_size)
-    changed = [key for key in old if old[key] != new[key] and saved.get(key) != getattr(model, key)]
+    old, new = saved_architecture(manifest).settings(), resolve_architecture(model).settings()
+    changed = [key for key in OPTION_KEYS if old[key] != new[key] and saved.get(key) != getattr(model, key)]
     return [f"model.{key} was {old[key]} and is now {new[key]}" for key in changed]
 
 

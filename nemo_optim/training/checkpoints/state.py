@@ -25,8 +25,8 @@ from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.checkpoints.moments import load_moment, scale_chunks
 from nemo_optim.training.checkpoints.rng import restore_rng, rng_chunks
-from nemo_optim.training.checkpoints.store import FORMAT_VERSION, UNQUANTIZED_FORMAT_VERSION
-from nemo_optim.training.config.pretrained import Architecture
+from nemo_optim.training.checkpoints.store import FORMAT_VERSION
+from nemo_optim.training.config.pretrained import saved_architecture
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 from nemo_optim.training.models.sharding import shard_specs
@@ -39,11 +39,8 @@ _PROGRESS_KEYS = {"optimizer_steps": "taken", "consecutive_skips": "futile"}
 
 def build_manifest(state: TrainState) -> dict[str, Any]:
     """Collect everything that a checkpoint holds apart from its tensors."""
-    quantized = (
-        not isinstance(state.optimizer, MixedPrecisionOptimizer) and state.optimizer.state_format.is_quantized
-    )
     return {
-        "format_version": FORMAT_VERSION if quantized else UNQUANTIZED_FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "progress": {_PROGRESS_KEYS.get(name, name): count for name, count in asdict(state.progress).items()},
         "dtype": str(state.model.config.params_dtype).removeprefix("torch."),
         "ranks": dist.get_world_size(),
@@ -131,7 +128,7 @@ def _restore_progress(state: TrainState, saved: dict[str, int]) -> None:
 
 
 def _check_architecture(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
-    old, new = asdict(Architecture.from_manifest(manifest)), asdict(state.model.architecture)
+    old, new = saved_architecture(manifest).settings(), state.model.architecture.settings()
     if changes := [f"{key} was {old[key]} and is now {new[key]}" for key in old if old[key] != new[key]]:
         raise ConfigError(
             f"cannot resume from {folder}: the model's {'; '.join(changes)}. Use "

@@ -14,8 +14,7 @@ from nemo_optim.checkpoint.versions import check_format_version
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
-FORMAT_VERSION, UNQUANTIZED_FORMAT_VERSION = 3, 2
-"""Format 3 adds 8-bit moments. A checkpoint without them keeps format 2, which older releases read."""
+FORMAT_VERSION = 3
 MANIFEST, CHECKSUMS = "checkpoint.json", "SHA256SUMS"
 _METADATA = ".metadata"  # torch's, named here too as this module is read before torch is imported
 _PARTIAL, _PRUNED = ".partial", ".pruned"

@@ -1,7 +1,9 @@
 """Fits the parallel sizes and the batch to a job's ranks, and refuses layouts that cannot work."""
 
+import math
 from typing import Any
 
+from nemo_optim.training.config.pretrained import resolve_architecture
 from nemo_optim.training.config.schema import Config, ModelConfig, TrainerConfig
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
@@ -9,6 +11,7 @@ from nemo_optim.training.launch.slurm import Step, candidate_ports, first_node_a
 from nemo_optim.training.launch.world import World
 
 _TENSOR, _PIPELINE = "model.tensor_model_parallel_size", "model.pipeline_model_parallel_size"
+_SPLIT_BY_TENSOR = ("num_attention_heads", "num_query_groups", "ffn_hidden_size")
 # Their updates use norms or means over a whole tensor, of which a tensor-parallel rank sees only a part.
 _NOT_ELEMENTWISE = ("adafactor", "lamb", "novograd")
 
@@ -90,20 +93,18 @@ def _check_model_splits(model: ModelConfig) -> None:
             f"model.sequence_parallel=true splits the sequence over the tensor-parallel ranks, and "
             f"{_TENSOR}=1. Raise that, or use model.sequence_parallel=false."
         )
-    splits = [
-        ("num_attention_heads", _TENSOR, tensor),
-        ("num_layers", _PIPELINE, model.pipeline_model_parallel_size),
-    ]
-    if model.ffn_hidden_size is not None:
-        splits.append(("ffn_hidden_size", _TENSOR, tensor))
+    sizes = resolve_architecture(model).settings() | {"seq_length": model.seq_length}
+    splits = [(name, _TENSOR, tensor) for name in _SPLIT_BY_TENSOR]
+    splits.append(("num_layers", _PIPELINE, model.pipeline_model_parallel_size))
     if model.sequence_parallel:
         splits.append(("seq_length", _TENSOR, tensor))
     for name, key, parts in splits:
-        if (total := getattr(model, name)) % parts:
+        if (total := sizes[name]) % parts:
             why = ", as model.sequence_parallel needs" if name == "seq_length" else ""
             fix = f"Change one of them, for example model.{name}={_round_up(total, parts)}."
             if model.init_from is not None and name != "seq_length":
-                fix = f"With model.init_from={model.init_from}, use one of {_divisors(total)}."
+                common = math.gcd(*(sizes[other] for other, by, _ in splits if by == key))
+                fix = f"With model.init_from={model.init_from}, use one of {_divisors(common)}."
             raise ConfigError(f"model.{name}={total} is not a multiple of {key}={parts}{why}. {fix}")
 
 

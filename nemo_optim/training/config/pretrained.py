@@ -1,94 +1,85 @@
-"""Describes the GPT-2 to build: from the settings, or from the model that `model.init_from` names."""
+"""Decides the architecture to build: that of the settings, or of the model that `model.init_from` names."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from nemo_optim.training.config.architecture import SHAPE_KEYS, Architecture
+from nemo_optim.training.config.families import FAMILIES
 from nemo_optim.training.config.lfs import refuse_lfs_stubs
-from nemo_optim.training.config.schema import ACTIVATIONS, ModelConfig
+from nemo_optim.training.config.schema import ModelConfig
 from nemo_optim.training.errors import ConfigError
-from nemo_optim.training.launch.log_filters import quiet_transformers
+from nemo_optim.training.launch.log_filters import quiet_transformers, turn_telemetry_off
 
-HF_SHAPE_KEYS = {"num_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head"}
-"""Maps our keys under `model` to those of `GPT2Config`."""
-HF_OPTION_KEYS = {
-    "ffn_hidden_size": "n_inner",
-    "max_position_embeddings": "n_positions",
-    "activation": "activation_function",
-    "layernorm_epsilon": "layer_norm_epsilon",
-    "normalize_attention_scores": "scale_attn_weights",
-    "share_embeddings_and_output_weights": "tie_word_embeddings",
-}
-"""The same for the keys that may be null."""
+GENERATION_CONFIG = "generation_config.json"
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """The options in which GPT-2 models differ, under the names of Transformers' `GPT2Config`."""
-
-    vocab_size: int
-    n_positions: int
-    n_inner: int | None = None
-    activation_function: str = "gelu_new"
-    layer_norm_epsilon: float = 1e-5
-    scale_attn_weights: bool = True
-    scale_attn_by_inverse_layer_idx: bool = False
-    tie_word_embeddings: bool = True
-
-    @classmethod
-    def from_manifest(cls, manifest: dict[str, Any]) -> Self:
-        if "architecture" in manifest:
-            return cls(**manifest["architecture"])
-        return cls(256, manifest["config"]["model"]["seq_length"])  # format 1 had no other architecture
-
-
-def resolve_architecture(model: ModelConfig, tokens: int) -> Architecture:
+def resolve_architecture(model: ModelConfig, tokens: int = 0) -> Architecture:
     """Return the architecture of `model.init_from`, or else the settings' with a vocabulary of `tokens`."""
     if model.init_from is None:
-        options = {theirs: getattr(model, ours) for ours, theirs in HF_OPTION_KEYS.items()}
-        options["n_positions"] = model.max_position_embeddings or model.seq_length
-        options["activation_function"] = ACTIVATIONS.get(options["activation_function"])
-        if model.ffn_hidden_size == 4 * model.hidden_size:
-            options["n_inner"] = None  # so that equal models compare equal
-        return Architecture(tokens, **{key: value for key, value in options.items() if value is not None})
-    source = read_hf_config(model.init_from)
+        return Architecture.from_settings(model, tokens)
+    source = read_architecture(model.init_from)
     if tokens > source.vocab_size:
         raise ConfigError(
             f"data.tokenizer has {tokens:,} tokens, and model.init_from={model.init_from} embeds only "
             f"{source.vocab_size:,}. Use the tokenizer that the model was trained with."
         )
-    return Architecture(**{field.name: getattr(source, field.name) for field in fields(Architecture)})
+    return source
 
 
-def model_options(source: Any, hidden_size: int) -> dict[str, Any]:
-    """Describe an `Architecture` or a `GPT2Config` as values for the keys of `HF_OPTION_KEYS`."""
-    options = {ours: getattr(source, theirs) for ours, theirs in HF_OPTION_KEYS.items()}
-    names = (ours for ours, theirs in ACTIVATIONS.items() if theirs == source.activation_function)
-    return options | {
-        "ffn_hidden_size": source.n_inner or 4 * hidden_size,
-        "activation": next(names, source.activation_function),
-    }
+def saved_architecture(manifest: dict[str, Any]) -> Architecture:
+    """Read a checkpoint's architecture. Formats 1 and 2 hold only GPT-2, and 2 uses Transformers' names."""
+    if manifest["format_version"] >= 3:
+        return Architecture(**manifest["architecture"])
+    model = manifest["config"]["model"]
+    saved = manifest.get("architecture", {"vocab_size": 256, "n_positions": model["seq_length"]})
+    values = {ours: saved.get(theirs) for ours, theirs in FAMILIES["gpt2"].keys.items()}
+    return Architecture.create(**values | {key: model[key] for key in SHAPE_KEYS})
 
 
-def read_hf_config(name: str) -> Any:
-    from transformers import GPT2Config
-    from transformers.activations import ACT2FN
+def read_architecture(name: str) -> Architecture:
+    """Read a pretrained model's config. Raises `ConfigError` for a feature that the trainer lacks."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     with loading_pretrained(name):
-        values, _ = GPT2Config.get_config_dict(locate_pretrained(name))
-        kind = values.get("model_type")
-        source = GPT2Config.from_dict(values) if kind == "gpt2" else None
-    if source is None:
-        problem = f"is a model of type {kind}" if kind else "has no config.json that gives a model_type"
-    elif source.add_cross_attention:
-        problem = "has cross-attention"
-    elif source.activation_function not in ACT2FN or ACT2FN[source.activation_function].state_dict():
-        problem = f"has the activation {source.activation_function}, which the trainer lacks"
-    else:
-        return source
-    raise ConfigError(f"model.init_from={name} {problem}. Give a plain GPT-2, such as distilbert/distilgpt2.")
+        folder = fetch_pretrained(name, "config.json", GENERATION_CONFIG)
+        values, _ = PreTrainedConfig.get_config_dict(folder)
+        if (family := FAMILIES.get(kind := values.get("model_type", ""))) is None:
+            problem = f"is a model of type {kind}" if kind else "has no config.json that gives a model_type"
+            raise ConfigError(f"model.init_from={name} {problem}. The trainer has {', '.join(FAMILIES)}.")
+        config = CONFIG_MAPPING[kind].from_dict(values)
+        quantized = ["quantized weights (quantization_config)"] if values.get("quantization_config") else []
+        if lacking := [*family.unsupported(config), *quantized]:
+            raise ConfigError(
+                f"model.init_from={name} has {', and '.join(lacking)}, which the trainer lacks. Give a model "
+                "without that."
+            )
+        source = {
+            "model_type": kind,
+            "generation_config": _read_generation_config(folder / GENERATION_CONFIG),
+        }
+        return Architecture.create(**family.read(config), source=source)
+
+
+def _read_generation_config(file: Path) -> dict[str, Any]:
+    """Read the file as it is. Transformers' class refuses to save some published models' settings."""
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def fetch_pretrained(name: str, *patterns: str) -> Path:
+    """Return a model's folder. For a Hugging Face name, first download the files that match."""
+    return folder if (folder := Path(locate_pretrained(name))).is_dir() else _download(name, patterns)
+
+
+@cache
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    turn_telemetry_off()
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
 
 
 def locate_pretrained(name: str) -> str:

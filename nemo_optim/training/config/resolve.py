@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from nemo_optim.training.config.architecture import OPTION_KEYS, ROTARY_KEYS, SHAPE_KEYS, Architecture
+from nemo_optim.training.config.families import why_not_exportable
 from nemo_optim.training.config.hydra_glue import CONF, read_yaml
 from nemo_optim.training.config.layout import resolve_layout
 from nemo_optim.training.config.paths import METRICS, default_folder, experiment_folder, is_requeued
-from nemo_optim.training.config.pretrained import HF_SHAPE_KEYS, model_options, read_hf_config
+from nemo_optim.training.config.pretrained import read_architecture, resolve_architecture
 from nemo_optim.training.config.schema import (
     ACTIVATIONS,
     Config,
@@ -31,6 +33,24 @@ def resolve_config(config: Config, explicit: Collection[str]) -> None:
     if scoring and "trainer.limit_val_batches" not in explicit:
         config.trainer.limit_val_batches = 1.0
     validate(config)
+    _warn_of_idle_options(config)
+
+
+def _warn_of_idle_options(config: Config) -> None:
+    model, data = config.model, config.data
+    architecture = resolve_architecture(model)
+    for key in (*ROTARY_KEYS, "qkv_bias"):
+        if getattr(model, key) not in (None, getattr(architecture, key)):
+            needs = (
+                "scale_positional_embedding=true"
+                if architecture.is_rotary
+                else "position_embedding_type=rope"
+            )
+            warn(f"model.{key} has no effect without model.{'bias=false' if key == 'qkv_bias' else needs}.")
+    if architecture.is_rotary and data.reset_position_ids and not data.reset_attention_mask:
+        warn("data.reset_position_ids has no effect on rotary positions. Add data.reset_attention_mask=true.")
+    if why := why_not_exportable(architecture):
+        warn(f"this model trains, but cannot be exported. {why}.")
 
 
 def resolve_devices(trainer: TrainerConfig, world: World | None, count_gpus: Callable[[], int]) -> None:
@@ -93,22 +113,19 @@ def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[
     model, name = config.model, config.model.init_from
     if name is None:
         return
-    source = read_hf_config(name)
+    source = read_architecture(name)
     _refuse_differences(model, source, explicit)
-    before = [getattr(model, key) for key in HF_SHAPE_KEYS]
-    for ours, theirs in HF_SHAPE_KEYS.items():
-        setattr(model, ours, getattr(source, theirs))
-    if before not in (
-        [getattr(model, key) for key in HF_SHAPE_KEYS],
-        [default[key] for key in HF_SHAPE_KEYS],
-    ):
+    before = [getattr(model, key) for key in SHAPE_KEYS]
+    for key in SHAPE_KEYS:
+        setattr(model, key, getattr(source, key))
+    if before not in ([getattr(model, key) for key in SHAPE_KEYS], [default[key] for key in SHAPE_KEYS]):
         warn(f"the layers, width and heads of model.init_from={name} replace this config's {before}.")
-    if model.seq_length > source.n_positions:
-        excess = f"model.init_from={name} has only {source.n_positions} positions"
+    if model.seq_length > (positions := source.max_position_embeddings):
+        excess = f"model.init_from={name} has only {positions} positions"
         if "model.seq_length" in explicit:
             raise ConfigError(f"model.seq_length={model.seq_length}, but {excess}. Lower it.")
-        warn(f"using model.seq_length={source.n_positions} instead of {model.seq_length}, as {excess}.")
-        model.seq_length = source.n_positions
+        warn(f"using model.seq_length={positions} instead of {model.seq_length}, as {excess}.")
+        model.seq_length = positions
     if config.data.tokenizer == "bytes" and "data.tokenizer" not in explicit:
         config.data.tokenizer = name
     for key in ("init_method_std", "use_scaled_init_method"):
@@ -116,11 +133,11 @@ def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[
             warn(f"model.{key} has no effect: the weights come from model.init_from={name}.")
 
 
-def _refuse_differences(model: ModelConfig, source: Any, explicit: Collection[str]) -> None:
-    """Refuse all the settings that ask for another model than `source`, the config of `model.init_from`."""
-    shape = {ours: getattr(source, key) for ours, key in HF_SHAPE_KEYS.items() if f"model.{ours}" in explicit}
-    actual = shape | model_options(source, source.n_embd)
-    if ACTIVATIONS.get(model.activation or "") == source.activation_function:
+def _refuse_differences(model: ModelConfig, source: Architecture, explicit: Collection[str]) -> None:
+    """Refuse all the settings that ask for another model than `source`, which `model.init_from` holds."""
+    shape = {key: getattr(source, key) for key in SHAPE_KEYS if f"model.{key}" in explicit}
+    actual = shape | {key: value for key, value in source.settings().items() if key in OPTION_KEYS}
+    if ACTIVATIONS.get(model.activation or "") == source.activation:
         del actual["activation"]  # It may be another name for the same function.
     keys = [key for key, value in actual.items() if getattr(model, key) not in (None, value)]
     if keys:

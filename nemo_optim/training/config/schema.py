@@ -18,6 +18,9 @@ PRECISIONS = {
 }
 # Maps NeMo's names to Transformers'. NeMo's `gelu` is the tanh form too, in the fused kernel that it uses.
 ACTIVATIONS = {"gelu": "gelu_new", "approx-gelu": "gelu_new", "squared-relu": "relu2"}
+ACTIVATIONS |= {"swiglu": "swiglu", "fast-swiglu": "swiglu"}
+NORMALIZATIONS = ("layernorm", "rmsnorm")
+POSITION_EMBEDDINGS = ("learned_absolute", "rope")
 
 
 @dataclass
@@ -48,13 +51,28 @@ class ModelConfig:
     hidden_size: int = MISSING
     num_attention_heads: int = MISSING
     seq_length: int = MISSING
-    # In these six, None is the value in `init_from`, or else GPT-2's. `resolve_architecture` decides.
+    # From here to `old_context_len`, None is the value in `init_from`, or else `Architecture`'s default.
     ffn_hidden_size: int | None = None
     max_position_embeddings: int | None = None
     activation: str | None = None
     layernorm_epsilon: float | None = None
     normalize_attention_scores: bool | None = None
     share_embeddings_and_output_weights: bool | None = None
+    normalization: str | None = None
+    bias: bool | None = None
+    qkv_bias: bool | None = None
+    qk_layernorm: bool | None = None
+    num_query_groups: int | None = None
+    kv_channels: int | None = None
+    position_embedding_type: str | None = None
+    rotary_base: float | None = None
+    rotary_percentage: float | None = None
+    seq_len_interpolation_factor: float | None = None
+    scale_positional_embedding: bool | None = None
+    scale_factor: float | None = None
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    old_context_len: int | None = None
     init_method_std: float = 0.02
     use_scaled_init_method: bool = True
     hidden_dropout: float = 0.0
@@ -64,8 +82,19 @@ class ModelConfig:
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
     sequence_parallel: bool = False
+    activations_checkpoint_granularity: str | None = None
+    compile: bool = False
+    # These three compile small kernels for a GPU. A CPU runs the same math without them.
+    bias_activation_fusion: bool = True
+    bias_dropout_add_fusion: bool = True
+    cross_entropy_loss_fusion: bool = True
     seed: int = 1234
     init_from: str | None = None
+
+    def __post_init__(self) -> None:
+        self.normalization = (
+            self.normalization and self.normalization.lower()
+        )  # NeMo's files also say RMSNorm.
 
 
 @dataclass

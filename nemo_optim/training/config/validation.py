@@ -2,13 +2,33 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
-from nemo_optim.training.config.schema import ACTIVATIONS, PRECISIONS, Config, ModelConfig, TrainerConfig
+from nemo_optim.training.config.architecture import LLAMA3_KEYS, Architecture
+from nemo_optim.training.config.schema import (
+    ACTIVATIONS,
+    NORMALIZATIONS,
+    POSITION_EMBEDDINGS,
+    PRECISIONS,
+    Config,
+    ModelConfig,
+    TrainerConfig,
+)
 from nemo_optim.training.errors import ConfigError
 
 ACCELERATORS = ("auto", "gpu", "cpu")
 REDUCE_GRADS = ("auto", "per_step", "per_micro_batch")
+_CHOICES: dict[str, Collection[str]] = {
+    "activation": ACTIVATIONS,
+    "normalization": NORMALIZATIONS,
+    "position_embedding_type": POSITION_EMBEDDINGS,
+    "activations_checkpoint_granularity": ("selective", "full"),
+}
+_POSITIVE = (
+    *("ffn_hidden_size", "layernorm_epsilon", "init_method_std", "num_query_groups", "kv_channels"),
+    *("rotary_base", "rotary_percentage", "seq_len_interpolation_factor", *LLAMA3_KEYS),
+)
 # gloo and NCCL count whole milliseconds, take 0 for no limit, and in places hold the count in 32 bits.
 _TIMEOUT_MINUTES = (0.001, 30000)
 # Far above any real run's. They catch a typo that would otherwise keep a job silent for days.
@@ -63,7 +83,7 @@ def _check_trainer(trainer: TrainerConfig) -> None:
 
 
 def _check_architecture(model: ModelConfig) -> None:
-    for key in ("ffn_hidden_size", "layernorm_epsilon", "init_method_std"):
+    for key in _POSITIVE:
         if (value := getattr(model, key)) is not None and not (_is_number(value) and value > 0):
             raise ConfigError(f"model.{key}={value} must be a number above 0.")
     if model.max_position_embeddings is not None and model.max_position_embeddings < model.seq_length:
@@ -71,8 +91,30 @@ def _check_architecture(model: ModelConfig) -> None:
             f"model.max_position_embeddings={model.max_position_embeddings} is below model.seq_length="
             f"{model.seq_length}. Use model.max_position_embeddings={model.seq_length}, or shorter samples."
         )
-    if model.activation not in (None, *ACTIVATIONS):
-        raise ConfigError(f"model.activation={model.activation} is not known. Use {', '.join(ACTIVATIONS)}.")
+    for key, choices in _CHOICES.items():
+        if (value := getattr(model, key)) not in (None, *choices):
+            raise ConfigError(f"model.{key}={value} is not known. Use {', '.join(choices)} or null.")
+    if model.init_from is None:
+        if model.kv_channels is None:
+            _require_multiple(model, "hidden_size", "num_attention_heads")
+        if model.num_query_groups is not None:
+            _require_multiple(model, "num_attention_heads", "num_query_groups")
+        _check_rotary(Architecture.from_settings(model, 0))
+
+
+def _check_rotary(model: Architecture) -> None:
+    channels = model.rotary_channels
+    if model.is_rotary and (channels % 2 or not channels or model.rotary_percentage > 1):
+        raise ConfigError(
+            f"model.rotary_percentage={model.rotary_percentage} rotates {channels} of a head's "
+            f"{model.kv_channels} channels. It must be a fraction up to 1 that gives an even number above 0. "
+            "Change it, or model.kv_channels."
+        )
+    if model.low_freq_factor >= model.high_freq_factor:
+        raise ConfigError(
+            f"model.low_freq_factor={model.low_freq_factor} must be below model.high_freq_factor="
+            f"{model.high_freq_factor}."
+        )
 
 
 def _check_model(model: ModelConfig) -> None:
@@ -91,16 +133,16 @@ def _check_model(model: ModelConfig) -> None:
             f"one step {tokens:,} tokens, and the limit is {_MAX_BATCH_TOKENS:,}. The batch size counts "
             "samples per step, not tokens."
         )
-    for total_key, part in (
-        ("hidden_size", "num_attention_heads"),
-        ("global_batch_size", "micro_batch_size"),
-    ):
-        total, size = getattr(model, total_key), getattr(model, part)
-        if total % size:
-            raise ConfigError(
-                f"model.{total_key}={total} is not a multiple of model.{part}={size}. "
-                f"Change one of them, for example model.{total_key}={-(-total // size) * size}."
-            )
+    _require_multiple(model, "global_batch_size", "micro_batch_size")
+
+
+def _require_multiple(model: ModelConfig, total_key: str, part: str) -> None:
+    total, size = getattr(model, total_key), getattr(model, part)
+    if total % size:
+        raise ConfigError(
+            f"model.{total_key}={total} is not a multiple of model.{part}={size}. "
+            f"Change one of them, for example model.{total_key}={-(-total // size) * size}."
+        )
 
 
 def _check_data(config: Config) -> None:

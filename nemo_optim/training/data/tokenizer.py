@@ -76,9 +76,13 @@ def _has_dropout(backend: Any) -> bool:
     return bool(getattr(backend.model, "dropout", None))
 
 
+def load_tokenizer(name: str) -> Any:
+    """Load a tokenizer, `bytes` included, as one of Transformers'."""
+    return _byte_tokenizer() if name == BYTES else _load(name)
+
+
 def save_tokenizer(name: str, folder: Path) -> None:
-    """Write a tokenizer, `bytes` included, so that Transformers' AutoTokenizer loads it from the folder."""
-    (_byte_tokenizer() if name == BYTES else _load(name)).save_pretrained(folder)
+    load_tokenizer(name).save_pretrained(folder)
 
 
 def _byte_tokenizer() -> Any:

@@ -6,17 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from nemo_optim.training.config.schema import DataConfig
+from nemo_optim.training.models.gpt import LanguageModel
+from nemo_optim.training.models.loss import Targets
 
-Reduction = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Maps which tokens count, and all their losses, to the loss to differentiate and a value to report."""
+Reduction = Callable[[LanguageModel, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Maps the model, the labels, which of them count and the hidden states to a loss and a value to report."""
 
 
 def forward_step(
-    batches: Iterator[Tensor], model: GPTModel, *, data: DataConfig, end: int | None, reduce: Reduction
+    batches: Iterator[Tensor], model: LanguageModel, *, data: DataConfig, end: int | None, reduce: Reduction
 ) -> tuple[Tensor, Callable[..., Any]]:
     """Run the next micro-batch, as megatron-core's schedules ask. Negative tokens are padding.
 
@@ -36,7 +37,7 @@ def forward_step(
             positions = positions - starts
     if data.eod_mask_loss:
         counted &= ~is_end
-    return model(tokens, positions, attention_mask=mask, labels=labels), partial(reduce, counted)
+    return model(tokens, positions, mask), partial(reduce, model, labels, counted)
 
 
 def _document_starts(is_end: Tensor, positions: Tensor) -> Tensor:
@@ -52,19 +53,30 @@ def _attention_mask(starts: Tensor, positions: Tensor, dtype: torch.dtype) -> Te
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)[:, None]
 
 
-def mean_loss(counted: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
-    """Average a micro-batch in which every token counts."""
-    loss = losses.mean()
-    return loss, loss.detach().clone()  # The schedule divides the first of these in place.
+def training_loss(
+    weight: Tensor | None,
+    micro_batches: int,
+    model: LanguageModel,
+    labels: Tensor,
+    counted: Tensor,
+    hidden: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Average the tokens' losses, or sum those that count, each times `weight`.
+
+    The schedule divides the loss by the number of micro-batches, in place, and then scales it.
+    """
+    loss_grad, scale = (
+        hidden.new_full((), 1 / micro_batches, dtype=torch.float32),
+        model.config.grad_scale_func,
+    )
+    weights = counted.float() * (1 / counted.numel() if weight is None else weight)
+    loss = model.loss(hidden, Targets(labels, weights, scale(loss_grad) if scale else loss_grad))
+    return loss.clone(), loss.detach()
 
 
-def weighted_loss(weight: Tensor, counted: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
-    """Sum the losses that count. `weight` is the same for all micro-batches of a step, on all ranks."""
-    loss = losses.masked_fill(~counted, 0).sum() * weight
-    return loss, loss.detach().clone()
-
-
-def sum_and_count(counted: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
+def sum_and_count(
+    model: LanguageModel, labels: Tensor, counted: Tensor, hidden: Tensor
+) -> tuple[Tensor, Tensor]:
     """Report the sum of the losses that count, and their number, for a mean over many micro-batches."""
-    total = losses.masked_fill(~counted, 0).sum()
+    total = model.loss(hidden, Targets(labels, counted.float()))
     return total, torch.stack([total.double(), counted.sum().double()])

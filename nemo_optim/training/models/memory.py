@@ -10,12 +10,14 @@ import re
 import psutil
 import torch
 import torch.distributed as dist
-from megatron.core.models.gpt import GPTModel
 
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.parallel.agreement import all_reduce_max
+from nemo_optim.training.config.architecture import Architecture
 from nemo_optim.training.config.schema import Config, ModelConfig
 from nemo_optim.training.errors import SPREAD_MODEL, ConfigError
+from nemo_optim.training.models.gpt import LanguageModel
+from nemo_optim.training.models.loss import CHUNK_LOGITS
 
 _USABLE = 0.75
 """The rest is left for communication buffers, the allocator's waste and the error of the estimate."""
@@ -24,26 +26,26 @@ _STATE_BYTES = 12
 _PLAIN = (None, 0, "fp32", "float32")
 
 
-def unsharded_gradients_fit(config: Config, model: GPTModel, optimizer: DistributedFusedAdam) -> bool:
+def unsharded_gradients_fit(config: Config, model: LanguageModel, optimizer: DistributedFusedAdam) -> bool:
     """Decide whether unsharded gradients fit on every rank. Collective."""
     weight, count = next(model.parameters()), sum(param.numel() for param in model.parameters())
     grad = optimizer.grad_sync_dtype.itemsize
     unsharded, sharded = max(grad, weight.itemsize), (grad + _STATE_BYTES) / optimizer.distributed_size
     per_parameter = weight.itemsize + unsharded + sharded
-    needed = count * per_parameter + activation_bytes(config.model, model.vocab_size, weight.itemsize)
+    needed = count * per_parameter + activation_bytes(config.model, model.architecture, weight)
     usable = _USABLE * device_bytes(weight.device, config.trainer.devices or 1)
     return not all_reduce_max([needed > usable], weight.device)[0]
 
 
-def require_memory(config: Config, vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
+def require_memory(config: Config, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
     """Raise `ConfigError` if a rank's weights, gradients and moments cannot fit, even with nothing else.
 
     Linux grants memory that it does not have, and kills the process without a message when it is used.
     """
     shape, optim, ranks = config.model, config.optim, config.trainer.devices or 1
     splits, width = shape.tensor_model_parallel_size * shape.pipeline_model_parallel_size, shape.hidden_size
-    mlp_width = shape.ffn_hidden_size or 4 * width
-    count = shape.num_layers * width * (4 * width + 2 * mlp_width) + vocab_size * width
+    embeddings = 1 if model.share_embeddings_and_output_weights else 2
+    count = model.num_layers * model.layer_weights + embeddings * model.vocab_size * width
     # Options may narrow or offload an Adam's two moments, and other optimizers may have none.
     changed = any(re.search("dtype$|offload", key) and value not in _PLAIN for key, value in optim.items())
     state = dtype.itemsize + (8 if "adam" in optim["name"] and not changed else 0)
@@ -60,20 +62,26 @@ def require_memory(config: Config, vocab_size: int, dtype: torch.dtype, device: 
         )
 
 
-def activation_bytes(shape: ModelConfig, vocab_size: int, itemsize: int) -> float:
+def activation_bytes(settings: ModelConfig, model: Architecture, weight: torch.Tensor) -> float:
     """Estimate one rank's activation memory, following Korthikanti et al. (arXiv:2205.05198).
 
-    A layer keeps 17 numbers per token and unit of width, if its MLP is 4 times as wide. Tensor parallelism
-    splits 12 of them, 8 being the MLP's, and sequence parallelism the rest. A pipeline's first stage holds as
-    many micro-batches as there are stages, which comes to all the layers. The loss holds the logits once in
-    their own dtype and twice in fp32.
+    For each token, a layer keeps 5 vectors of the model's width, which only sequence parallelism splits.
+    Tensor parallelism splits the rest: 4 of attention's width, and 2 of the MLP's, or 4 with a gate. A
+    pipeline's first stage holds as many micro-batches as there are stages, which comes to all the layers. The
+    loss holds a chunk of logits in their own dtype and in fp32, and the output weight's gradient in fp32.
     """
-    ranks = shape.tensor_model_parallel_size
-    split = 4 + 2 * (shape.ffn_hidden_size or 4 * shape.hidden_size) / shape.hidden_size
-    per_width = (5 + split) / ranks if shape.sequence_parallel else 5 + split / ranks
-    per_layer = per_width * shape.hidden_size * itemsize
-    per_token = shape.num_layers * per_layer + vocab_size / ranks * (itemsize + 8)
-    return shape.micro_batch_size * shape.seq_length * per_token
+    ranks, tokens = settings.tensor_model_parallel_size, settings.micro_batch_size * settings.seq_length
+    width = model.hidden_size / (ranks if settings.sequence_parallel else 1)
+    split = (
+        4 * model.num_attention_heads * model.kv_channels
+        + (4 if model.is_gated else 2) * model.ffn_hidden_size
+    )
+    layer = 5 * width + split / ranks
+    recomputes = settings.activations_checkpoint_granularity == "full"
+    layers = layer + model.num_layers * width if recomputes else model.num_layers * layer
+    logits = min(tokens * model.vocab_size / ranks, CHUNK_LOGITS[weight.device.type])
+    loss = logits * (weight.itemsize + 4) + 4 * model.vocab_size * model.hidden_size / ranks
+    return tokens * layers * weight.itemsize + loss
 
 
 def device_bytes(device: torch.device, local_ranks: int) -> int:

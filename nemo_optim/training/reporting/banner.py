@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core.models.gpt import GPTModel
 
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.resume import ResumePoint
 from nemo_optim.training.config.layout import describe_split
 from nemo_optim.training.config.schema import ModelConfig
+from nemo_optim.training.models.gpt import LanguageModel
 from nemo_optim.training.models.sharding import shard_specs
 from nemo_optim.training.optim import DTYPE_NAMES
 from nemo_optim.training.train_state import TrainState
@@ -89,7 +89,7 @@ def _describe_layout(shape: ModelConfig, reduces_per_step: bool) -> str:
     return f"{ranks} ranks over {dist.get_backend()}: {describe_split(asdict(shape), ranks)}, {batches}"
 
 
-def _count_parameters(model: GPTModel) -> int:
+def _count_parameters(model: LanguageModel) -> int:
     """Count the whole model's parameters, each once. Collective."""
     local = {spec.name: math.prod(spec.global_shape) for spec in shard_specs(model).values()}
     return sum(ChainMap(*all_gather(local)).values())

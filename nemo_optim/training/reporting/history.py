@@ -20,7 +20,10 @@ from nemo_optim.training.launch.console import warn
 from nemo_optim.training.reporting.json_lines import split_records
 
 Column = NDArray[np.float64]
-_FIELDS = ("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens_per_second", "val_loss")
+_FIELDS = (
+    *("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "val_loss"),
+    *("tokens_per_second", "tflops", "mfu", "peak_memory_gib"),
+)
 _MOST_DIFFERENCES = 3
 
 
@@ -37,6 +40,9 @@ class History:
     skipped: NDArray[np.bool_]
     tokens_per_second: Column
     val_loss: Column
+    tflops: Column
+    mfu: Column
+    peak_memory_gib: Column
     validated: NDArray[np.bool_]
     limits: list[tuple[float, float]]
     """For each attempt, its last step and its clip limit: 0 for none, and NaN if that is not known."""

@@ -16,6 +16,8 @@ from nemo_optim.training.errors import TrainingError, file_errors
 from nemo_optim.training.reporting.json_lines import split_records
 
 _writing = partial(file_errors, "cannot write {path}: {reason}. Checkpoints are intact.", kind=TrainingError)
+MEASURED = ("tokens_per_second", "tflops", "mfu", "peak_memory_gib")
+"""The fields that differ between two runs with the same result."""
 
 
 @dataclass
@@ -31,6 +33,11 @@ class StepMetrics:
     tokens_per_second: float
     val_loss: float | None = None
     consumed_tokens: int | None = None
+    tflops: float | None = None
+    """Model TFLOP/s of each rank."""
+    mfu: float | None = None
+    """The same as a fraction of the device's peak, if that is known."""
+    peak_memory_gib: float | None = None
 
     def as_json(self) -> str:
         fields = {key: value for key, value in asdict(self).items() if value is not None}
@@ -46,6 +53,10 @@ class StepMetrics:
         if scaled:
             parts.append(f"scale {self.loss_scale:g}")
         parts.append("skipped" if self.skipped else f"{self.tokens_per_second:,.0f} tokens/s")
+        if self.tflops and not self.skipped:
+            parts.append(f"{self.tflops:.3g} TFLOP/s" + (f" (MFU {self.mfu:.1%})" if self.mfu else ""))
+        if self.peak_memory_gib:
+            parts.append(f"peak {self.peak_memory_gib:.1f} GiB")
         if self.consumed_tokens:
             parts.append(f"{tqdm.format_sizeof(self.consumed_tokens).removesuffix('.0')} tokens")
         if seconds_left is not None:

@@ -183,7 +183,7 @@ def _forward_origin(ranks: list[_RankReport]) -> str:
     head = "The loss was not finite either, so the cause lies in the forward pass"
     first = min((report for report in ranks if report.module), key=lambda report: report.stage, default=None)
     if first is None:
-        return f"{head}. When the batch was run again, every layer's output was finite."
+        return f"{head}. When the batch was run again, all outputs before the logits were finite."
     found = [rank for rank, report in enumerate(ranks) if report.module == first.module]
     return f"{head}: on {_ranks(found)}, first in the output of {first.module}."
 

@@ -76,6 +76,12 @@ def _norm(run: History) -> Iterator[str]:
 def _speed(run: History) -> Iterator[str]:
     if np.isfinite(run.tokens_per_second).any():
         yield f"median {np.nanmedian(run.tokens_per_second):,.0f} tokens/s"
+    if np.isfinite(run.tflops).any():
+        yield f"{np.nanmedian(run.tflops):.3g} TFLOP/s per rank"
+    if np.isfinite(run.mfu).any():
+        yield f"MFU {np.nanmedian(run.mfu):.1%}"
+    if np.isfinite(run.peak_memory_gib).any():
+        yield f"peak memory {np.nanmax(run.peak_memory_gib):.1f} GiB"
 
 
 def _at(loss: float, step: float) -> str:

@@ -9,7 +9,7 @@
 
 It refuses what CUDA, NCCL and Triton refuse, and counts host synchronizations by source line. It does not
 model the order of streams, graph capture, the size of device memory, CUDA's rounding or NCCL itself:
-everything runs at once, on the CPU's kernels, Triton's interpreter and gloo.
+everything runs at once, on the CPU's kernels, Triton's interpreter and gloo. Compiled functions run eagerly.
 """
 
 import os
@@ -30,7 +30,7 @@ def simulated_cuda(devices=1):
     what it saw, so in a process that runs other tests too, import NeMo and the like first.
     """
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
-    import torch._dynamo  # noqa: F401  It lists torch's functions as it is imported, and must find the real ones.
+    import torch._dynamo
 
     from tests.support.simulated_cuda import kernels, nccl, operators, runtime, tensors
 
@@ -38,5 +38,5 @@ def simulated_cuda(devices=1):
         runtime.install(patch, simulation)
         tensors.install(patch)
         kernels.install(patch)
-        with nccl.installed(patch), operators.installed(patch):
+        with nccl.installed(patch), operators.installed(patch), torch.compiler.set_stance("force_eager"):
             yield simulation

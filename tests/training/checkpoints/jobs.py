@@ -16,6 +16,7 @@ from nemo_optim.training.checkpoints.store import CheckpointStore, read_manifest
 from nemo_optim.training.data import load_corpus
 from nemo_optim.training.launch.log_filters import import_quietly
 from nemo_optim.training.launch.signals import StopRequest
+from nemo_optim.training.reporting.metrics import MEASURED
 from tests.training.small import opened, small_config
 
 CPU = torch.device("cpu")
@@ -71,7 +72,7 @@ def save_again(config, source):
 
 def metrics(folder):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+    return [{key: value for key, value in row.items() if key not in MEASURED} for row in rows]
 
 
 def newest(folder):

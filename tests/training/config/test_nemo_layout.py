@@ -58,17 +58,17 @@ def test_keys_without_effect_get_one_notice_and_change_nothing(job, capsys, recw
     assert idle.partition("why): ")[2] == (
         "run; under exp_manager.checkpoint_callback_params: model_parallel_size; under exp_manager: name, "
         "wandb_logger_kwargs; "
-        "under model.data: num_workers; under model: apply_query_key_layer_scaling, bias_activation_fusion, "
+        "under model.data: num_workers; under model: apply_query_key_layer_scaling, "
         "fp8_margin, native_amp_init_scale, nsys_profile; under trainer: logger, max_epochs."
     )
-    assert job(*PATHS, "model.bias_activation_fusion=false", "model.masked_softmax_fusion=true") == before
+    assert job(*PATHS, "model.masked_softmax_fusion=true") == before
     assert job(*PATHS, "trainer.precision=16-mixed")["scaler.init_scale"] == 1024
     assert not recwarn.list  # such as Hydra's, about the container's search path
 
 
 def test_one_message_lists_everything_and_its_overrides_suffice(job, refusal):
     lacking = [key for key, rule in RULES.items() if isinstance(rule, Refused) and key != "model.fp8"]
-    text = JOB.replace("squared-relu", "fast-swiglu").replace("library: megatron", "library: sentencepiece")
+    text = JOB.replace("squared-relu", "fast-geglu").replace("library: megatron", "library: sentencepiece")
     text = re.sub(r"\n +(normalization|num_query_groups|data_impl|accumulate_grad_batches):.*", "", text)
     text = text.replace("fp8: False", "fp8: True\n  sead: 1") + "".join(f"{key}: 3\n" for key in lacking)
     head, *lines = refusal(text=text).splitlines()
@@ -111,7 +111,7 @@ def test_a_launchers_value_is_asked_for_only_if_it_is_needed(job, refusal):
         ("model.tokenizer={library:huggingface,type:a/b}", "data.tokenizer=a/b"),
         ("exp_manager.wandb_logger_kwargs.project=a", "+exp_manager.wandb_logger_kwargs.project=a"),
         ("exp_manager.checkpoint_callback_params.save_top_k=0", "checkpoint.keep=1"),
-        ("model.activations_checkpoint_granularity=selective", ""),
+        ("model.activations_checkpoint_method=block", ""),
         ("model.resume_from_checkpoint=a", "exp_manager.resume_from_checkpoint=a"),
     ],
 )
@@ -179,7 +179,7 @@ def test_a_sweep_takes_nemos_keys(jobs):
         ("model.data.splits_string=0,1", "", "model.data.splits_string=0,1 must give"),
         ("model.tokenizer.vocab_file=a", "", "model.tokenizer.merge_file go together"),
         ("model.tokenizer={library:huggingface,type:a/b,vocab_file:v,merge_file:m}", "", "two tokenizers"),
-        ("-m model.normalization=layernorm,rmsnorm", "", "add model.normalization=layernorm"),
+        ("-m model.normalization=layernorm,layernorm1p", "", "add model.normalization=layernorm"),
         ("model.max_position_embeddings=8", "", "Use model.max_position_embeddings=64"),
         ("model.init_method_std=0", "", "model.init_method_std=0.0 must be a number above 0"),
         ("~model.fp8", "", "deletes nothing"),

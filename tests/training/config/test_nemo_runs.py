@@ -32,6 +32,7 @@ FP16 = "trainer.precision=16 model.native_amp_init_scale=8"
 OVERFLOWING = (
     "trainer.precision=16 model.native_amp_init_scale=1e12 scaler.backoff_factor=1e-10 trainer.max_steps=3"
 )
+ROPE = "model.position_embedding_type=rope model.scale_positional_embedding=true model.old_context_len=20"
 UNNAMED = "exp_manager.explicit_log_dir=null"
 CALLBACK = "exp_manager.checkpoint_callback_params"
 EARLIER = "../earlier/out/small/results/checkpoints/step_00000001"
@@ -60,6 +61,21 @@ CHANGES = {
     "model.normalize_attention_scores": "false",
     "model.share_embeddings_and_output_weights": "true",
     "model.seed": "8",
+    "model.bias": "false",
+    "model.qkv_bias": ("true", "model.bias=false"),
+    "model.qk_layernorm": "true",
+    "model.num_query_groups": "1",
+    "model.kv_channels": "6",
+    "model.normalization": "RMSNorm",
+    "model.position_embedding_type": "rope",
+    "model.rotary_base": ("50", ROPE),
+    "model.rotary_percentage": ("0.5", ROPE),
+    "model.seq_len_interpolation_factor": ("2", ROPE),
+    "model.scale_positional_embedding": ("false", ROPE),
+    "model.scale_factor": ("2", ROPE),
+    "model.low_freq_factor": ("0.1", ROPE),
+    "model.high_freq_factor": ("2", ROPE),
+    "model.old_context_len": ("30", ROPE),
     "model.activation": "gelu",
     "model.openai_gelu": "true",
     "model.encoder_seq_length": "8",
@@ -89,7 +105,8 @@ CHANGES = {
     f"{CALLBACK}.every_n_train_steps": "2",
     f"{CALLBACK}.save_top_k": "1",
 }
-# These need more ranks, a GPU or a server, and have tests of their own. Here each must reach its check.
+# These need more ranks, a GPU or a server, or change no number. They have tests of their own, and here each
+# must reach its check.
 CHECKED = {
     "trainer.accelerator": ("tpu", "trainer.accelerator=tpu is not known"),
     "trainer.devices": ("3", "3 data-parallel ranks"),
@@ -97,6 +114,10 @@ CHECKED = {
     "model.tensor_model_parallel_size": ("2", "use trainer.devices=2"),
     "model.pipeline_model_parallel_size": ("2", "is not a multiple"),
     "model.sequence_parallel": ("true", "splits the sequence"),
+    "model.activations_checkpoint_granularity": ("some", "is not known. Use selective, full"),
+    "model.bias_activation_fusion": ("some", "model.bias_activation_fusion"),
+    "model.bias_dropout_add_fusion": ("some", "model.bias_dropout_add_fusion"),
+    "model.cross_entropy_loss_fusion": ("some", "model.cross_entropy_loss_fusion"),
     "model.tokenizer.type": ("BertWordPieceCase", "is not supported"),
     "model.tokenizer.library": (
         "huggingface model.tokenizer={type:./nowhere,vocab_file:null,merge_file:null}",

@@ -31,7 +31,7 @@ def test_a_token_sees_only_its_own_past(open_small_trainer):
         changed = positions.clone()
         changed[0, 10] = 99
         before, after = (trainer.model(tokens, positions, None) for tokens in (positions, changed))
-    differs = (before != after).any(dim=-1)
+    differs = (before != after).any(dim=-1).t()
     assert differs.tolist() == [[False] * 10 + [True] * 6, [False] * 16]
 
 

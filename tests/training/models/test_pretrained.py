@@ -215,7 +215,7 @@ def test_a_resume_warns_of_other_weights_and_refuses_another_architecture(train,
     swapped = [word.replace("=in", "=other") for word in shared]
     assert "init_from=other are not loaded" in train(*swapped, "trainer.max_steps=2").err
     save_gpt2(tmp_path / "in", activation_function="relu")
-    assert "activation_function was gelu_new and is now relu" in train(*shared, code=1).err
+    assert "activation was gelu and is now relu" in train(*shared, code=1).err
 
 
 def test_distilgpt2_goes_in_and_comes_out_unchanged(ranks, tmp_path):

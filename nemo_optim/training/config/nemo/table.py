@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from nemo_optim.training.config.architecture import ROTARY_KEYS
 from nemo_optim.training.config.nemo import conversions
 from nemo_optim.training.config.overrides import as_text
-from nemo_optim.training.config.schema import ACTIVATIONS
+from nemo_optim.training.config.schema import ACTIVATIONS, POSITION_EMBEDDINGS
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,23 @@ _HONORED: dict[str, Rule] = {
         "micro_batch_size global_batch_size tensor_model_parallel_size pipeline_model_parallel_size "
         "sequence_parallel num_layers hidden_size ffn_hidden_size num_attention_heads init_method_std "
         "use_scaled_init_method max_position_embeddings hidden_dropout attention_dropout layernorm_epsilon "
-        "normalize_attention_scores share_embeddings_and_output_weights seed",
+        "normalize_attention_scores share_embeddings_and_output_weights seed bias qkv_bias qk_layernorm "
+        "num_query_groups kv_channels activations_checkpoint_granularity",
         Honored(),
     ),
-    "model.activation": Honored(only=Refused("SwiGLU and other activations", (*ACTIVATIONS, None))),
+    **_rows("model", " ".join(ROTARY_KEYS), Honored(note="For `rope`")),
+    **_rows(
+        "model",
+        "bias_activation_fusion bias_dropout_add_fusion cross_entropy_loss_fusion",
+        Honored(note="On a GPU. See [Speed](models.md#speed)"),
+    ),
+    "model.activation": Honored(only=Refused("GeGLU and other activations", (*ACTIVATIONS, None))),
+    "model.normalization": Honored(
+        only=Refused("other norms", ("layernorm", "rmsnorm", "LayerNorm", "RMSNorm", None))
+    ),
+    "model.position_embedding_type": Honored(
+        only=Refused("ALiBi and other kinds of positions", (*POSITION_EMBEDDINGS, None))
+    ),
     "model.openai_gelu": Honored("model.activation", "True means `gelu`", conversions.openai_gelu),
     **_rows("model", "encoder_seq_length data.seq_length", Honored("model.seq_length")),
     "model.optim": Honored("optim", "See [Optimizers](#optimizers)"),
@@ -163,7 +177,7 @@ _NO_EFFECT: dict[str, Rule] = {
     **_rows(
         "model",
         "activations_checkpoint_* num_micro_batches_with_partial_activation_checkpoints",
-        NoEffect("The trainer recomputes no activations. If memory runs out, lower `model.micro_batch_size`"),
+        NoEffect("`model.activations_checkpoint_granularity` applies to every layer and micro-batch"),
     ),
     "model.megatron_amp_O2": NoEffect("A 16-bit run always has 16-bit weights and fp32 master weights"),
     "model.apply_query_key_layer_scaling": NoEffect(
@@ -210,22 +224,16 @@ _NO_EFFECT: dict[str, Rule] = {
     ),
     **_rows(
         "model",
-        "fp8_* reduce_amax rotary_* seq_len_interpolation_factor moe_* tokenizer.model tokenizer.delimiter "
-        "tokenizer.sentencepiece_legacy",
+        "fp8_* reduce_amax moe_* tokenizer.model tokenizer.delimiter tokenizer.sentencepiece_legacy",
         _WITH_A_FEATURE,
     ),
     **_rows("exp_manager", "ema early_stopping_callback_params", _WITH_A_FEATURE),
 }
 
 _REFUSED: dict[str, Rule] = {
-    "model.normalization": Refused("RMSNorm and other norms", ("layernorm",)),
-    "model.position_embedding_type": Refused("rotary or relative positions", ("learned_absolute",)),
-    "model.num_query_groups": Refused("grouped-query attention", (None, "${model.num_attention_heads}")),
-    "model.bias": Refused("layers without biases", (True,)),
-    "model.kv_channels": Refused("heads with a width of their own", (None,)),
+    "model.rotary_interleaved": Refused("rotating neighboring channels together", (False,)),
     "model.attention_type": Refused("other kinds of attention", ("multihead",)),
     "model.window_size": Refused("sliding-window attention", (None,)),
-    "model.qk_layernorm": Refused("norms on queries and keys", (False,)),
     "model.headscale": Refused("a learned scale for each head", (False,)),
     "model.transformer_block_type": Refused("other orders of norm and layer", ("pre_ln",)),
     "model.ffn_dropout": Refused("dropout inside the MLP", (0.0,)),

@@ -2,17 +2,13 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scripts.gpu_check.context import require
 from scripts.recipes import MAX_NORM, SETTINGS
-
-VOCABULARY = 256
-"""That of the trainer's default tokenizer, which has a token for each byte."""
 
 
 class _Layer(nn.Module):
@@ -33,10 +29,10 @@ class _Layer(nn.Module):
 
 
 class PlainGPT(nn.Module):
-    def __init__(self, shape: Mapping[str, int]) -> None:
+    def __init__(self, shape: Mapping[str, int], vocab_size: int) -> None:
         super().__init__()
         width = shape["hidden_size"]
-        self.tokens = nn.Parameter(torch.randn(VOCABULARY, width) * 0.02)
+        self.tokens = nn.Parameter(torch.randn(vocab_size, width) * 0.02)
         self.positions = nn.Parameter(torch.randn(shape["seq_length"], width) * 0.02)
         layers = [_Layer(width, shape["num_attention_heads"]) for _ in range(shape["num_layers"])]
         self.layers = nn.Sequential(*layers, nn.LayerNorm(width))
@@ -47,18 +43,21 @@ class PlainGPT(nn.Module):
         return F.cross_entropy(F.linear(hidden, self.tokens).flatten(0, 1), samples[:, 1:].flatten())
 
 
-def train_plainly(model: PlainGPT, shape: Mapping[str, int], dtype: torch.dtype, steps: int) -> list[float]:
-    """Train on random tokens, and return each step's tokens per second, measured as the trainer does."""
-    model.to("cuda")
+def train_plainly(
+    model: PlainGPT, shape: Mapping[str, int], dtype: torch.dtype, device: str
+) -> Iterator[float]:
+    """Train on random tokens without end. Yields each step's tokens per second."""
+    model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), **SETTINGS, fused=True)
-    scaler = torch.amp.GradScaler("cuda", enabled=dtype == torch.float16)
-    batch, length, speeds = shape["global_batch_size"], shape["seq_length"], []
-    for _ in range(steps):
+    scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+    batch, length = shape["global_batch_size"], shape["seq_length"]
+    while True:
         start, losses = time.perf_counter(), []
         optimizer.zero_grad()
-        micro_batches = torch.randint(VOCABULARY, (batch, length + 1)).cuda().split(shape["micro_batch_size"])
+        tokens = torch.randint(len(model.tokens), (batch, length + 1)).to(device)
+        micro_batches = tokens.split(shape["micro_batch_size"])
         for samples in micro_batches:
-            with torch.autocast("cuda", dtype):
+            with torch.autocast(device, dtype, enabled=dtype != torch.float32):
                 loss = model(samples) / len(micro_batches)
             scaler.scale(loss).backward()
             losses.append(loss.detach())
@@ -66,7 +65,6 @@ def train_plainly(model: PlainGPT, shape: Mapping[str, int], dtype: torch.dtype,
         nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         scaler.step(optimizer)
         scaler.update()
-        total = float(sum(losses))  # waits for the device
-        speeds.append(batch * length / (time.perf_counter() - start))
-        require(math.isfinite(total), f"the plain loop's loss is {total}")
-    return speeds
+        if not math.isfinite(total := float(sum(losses))):  # waits for the device
+            raise FloatingPointError(f"the plain loop's loss is {total}")
+        yield batch * length / (time.perf_counter() - start)

@@ -1,0 +1,135 @@
+"""Computes the output projection and the cross-entropy together, a chunk of tokens at a time.
+
+A chunk's gradients are taken as soon as its loss is known, so its logits are neither kept nor computed twice.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from nemo_optim.training.models.compat import matmul_dtype
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+"""The most logits in a chunk. A GPU's is larger, as each chunk adds to the whole weight's gradient."""
+
+
+class Targets(NamedTuple):
+    labels: Tensor
+    """[batch, sequence]"""
+    weights: Tensor
+    """Each token's factor in the loss, in fp32 and in the same shape."""
+    loss_grad: Tensor | float = 1.0
+    """The gradient that the loss is expected to get. Any other works too, but in fp16 it must be close:
+    this brings the loss scale in before small gradients are rounded away."""
+
+
+class ChunkedLoss:
+    """The weighted sum of the tokens' losses, with the vocabulary split over the tensor-parallel ranks.
+
+    Args:
+        vocab_size: The rows of the output weight from here on are padding, which is never predicted.
+        compiled: Whether `torch.compile` fuses the elementwise work.
+    """
+
+    def __init__(self, vocab_size: int, sequence_parallel: bool, compiled: bool) -> None:
+        self._vocab_size, self._sequence_parallel = vocab_size, sequence_parallel
+        self._exponentiate: Callable[..., Any] = torch.compile(_exponentiate) if compiled else _exponentiate
+        self._differentiate: Callable[..., Any] = (
+            torch.compile(_differentiate) if compiled else _differentiate
+        )
+
+    def __call__(self, hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
+        """`hidden` is the last layer's output, as [sequence, batch, width]."""
+        if self._sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        if torch.is_grad_enabled():
+            return _WithKnownGrads.apply(hidden.flatten(0, 1), weight, targets, self)
+        return self.compute(hidden.flatten(0, 1), weight, targets, with_grads=False)[0]
+
+    def compute(
+        self, hidden: Tensor, weight: Tensor, targets: Targets, *, with_grads: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the loss, and if asked, `loss_grad` times its gradients for `hidden` and `weight`."""
+        dtype, first = matmul_dtype(hidden), parallel_state.get_tensor_model_parallel_rank() * len(weight)
+        hidden, weight, rows = hidden.to(dtype), weight.to(dtype), max(0, self._vocab_size - first)
+        labels, weights = targets.labels.t().flatten() - first, targets.weights.t().flatten()
+        count = min(math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS[hidden.device.type]), len(hidden))
+        losses, hidden_grads, weight_grad = [], [], None
+        for part, label, factor in zip(
+            *(t.tensor_split(count) for t in (hidden, labels, weights)), strict=True
+        ):
+            logits = part @ weight.t()
+            if rows < len(weight):
+                logits[:, rows:] = -math.inf
+            is_local, column = (label >= 0) & (label < len(weight)), label.clamp(0, len(weight) - 1)[:, None]
+            chosen = torch.where(is_local, logits.gather(1, column)[:, 0].float(), 0)
+            exps, peak, log_sum = self._exponentiate(logits)
+            log_sum, chosen = _over_tensor_ranks(log_sum, chosen)
+            losses.append(log_sum - chosen)
+            if with_grads:
+                scale = factor * targets.loss_grad
+                logits = self._differentiate(
+                    exps, scale * (peak - log_sum).exp(), column, scale * is_local, dtype
+                )
+                hidden_grads.append(logits @ weight)
+                weight_grad = _add_product(weight_grad, logits.t(), part)
+            del logits, exps  # before the next chunk's are allocated
+        loss = torch.where(weights == 0, 0, torch.cat(losses) * weights).sum()
+        return loss, [] if weight_grad is None else [torch.cat(hidden_grads), weight_grad]
+
+
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return exp(logits - peak) in fp32, and each row's peak and log-sum-exp. It overwrites fp32 logits."""
+    wide = logits.float()
+    peak = wide.amax(1).clamp(min=torch.finfo(torch.float32).min)  # A rank may hold only padding.
+    exps = wide.sub_(peak[:, None]).exp_()
+    return exps, peak, peak + exps.sum(1).log()
+
+
+def _differentiate(
+    exps: Tensor, scale: Tensor, column: Tensor, label_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Turn `exps` into the logits' gradient, which is the softmax less one at the label."""
+    if torch.compiler.is_compiling():  # One pass, where the scatter would write all of `exps` in fp32 first.
+        is_label = torch.arange(exps.size(1), device=exps.device) == column
+        return (exps * scale[:, None] - is_label * label_scale[:, None]).to(dtype)
+    return exps.mul_(scale[:, None]).scatter_add_(1, column, -label_scale[:, None]).to(dtype)
+
+
+def _over_tensor_ranks(log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Combine the ranks' log-sum-exps, and their logits at the label, in one collective."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    if group.size() == 1:
+        return log_sum, chosen
+    gathered = log_sum.new_zeros(group.size(), 2, len(log_sum))
+    gathered[group.rank()] = torch.stack([log_sum, chosen])
+    dist.all_reduce(gathered, group=group)
+    return gathered[:, 0].logsumexp(0), gathered[:, 1].sum(0)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Add a matrix product to a sum, which is in fp32 from its second term on."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
+
+
+class _WithKnownGrads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, loss: ChunkedLoss) -> Tensor:
+        total, ctx.grads = loss.compute(hidden, weight, targets, with_grads=True)
+        ctx.expected, ctx.dtype = targets.loss_grad, hidden.dtype
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ratio = ctx.grads, loss_grad / ctx.expected
+        del ctx.grads  # Autograd copies a gradient that something else still refers to.
+        return *(grad.mul_(ratio).to(ctx.dtype) for grad in grads), None, None

@@ -29,10 +29,10 @@ from nemo_optim.training.launch.console import table, tolerating_closed_output
 from nemo_optim.training.launch.process_groups import barrier
 from nemo_optim.training.launch.signals import StopRequest, handling_stop_signals
 from nemo_optim.training.launch.stall import note_progress
-from nemo_optim.training.models.compat import fast_linear_layers
 from nemo_optim.training.models.forward import Reduction, forward_step, sum_and_count, training_loss
 from nemo_optim.training.models.gpt import build_model, resolve_dtype
 from nemo_optim.training.models.initialization import initialize
+from nemo_optim.training.models.linear import fast_linear_layers
 from nemo_optim.training.models.memory import require_memory
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
@@ -102,7 +102,7 @@ class Trainer:
         scaler = build_scaler(config.scaler, dtype, device)
         if device.type == "cuda":  # A sweep's jobs may share this process.
             torch.cuda.reset_peak_memory_stats(device)
-        with model_parallel(config, device), fast_linear_layers(dtype, device):
+        with model_parallel(config, device), fast_linear_layers(config.model, dtype, device):
             model = build_model(config.model, architecture, dtype, device)
             if config.model.init_from is None:
                 initialize(model, config.model)

@@ -6,14 +6,13 @@ tracker, no switch for the embedding's initial all-reduce, and no public test fo
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from megatron.core import tensor_parallel
-from megatron.core.tensor_parallel import layers, random
+from megatron.core.tensor_parallel import random
 
 
 class _Overlay:
@@ -94,40 +93,6 @@ SLOW_ON_CPU = {
 """The dtypes whose matrix products torch computes in plain loops on this CPU, many times slower than fp32."""
 
 
-def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """Choose the dtype for a tensor's matrix products. They sum in fp32 either way."""
-    return torch.float32 if tensor.is_cpu and tensor.dtype in SLOW_ON_CPU else tensor.dtype
-
-
-class _WideLinear(torch.autograd.Function):
-    """A linear layer that keeps 16-bit tensors, and multiplies them in fp32."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return (hidden.float() @ weight.float().t()).to(hidden.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        (hidden, weight), wide = ctx.saved_tensors, grad.float()
-        weight_grad = wide.flatten(0, -2).t() @ hidden.float().flatten(0, -2)
-        return (wide @ weight.float()).to(grad.dtype), weight_grad.to(grad.dtype)
-
-
-def _linear(
-    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **options: Any
-) -> torch.Tensor:
-    """Stand in for the function behind megatron-core's linear layers."""
-    if options["sequence_parallel"]:
-        input = tensor_parallel.gather_from_sequence_parallel_region(input)
-    elif options["allreduce_dgrad"]:
-        input = tensor_parallel.copy_to_tensor_model_parallel_region(input)
-    output = _WideLinear.apply(input, weight)
-    return output if bias is None else output + bias
-
-
-def fast_linear_layers(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    """Make megatron-core's linear layers multiply in fp32 for a while, if this CPU is slow in `dtype`."""
-    if device.type != "cpu" or dtype not in SLOW_ON_CPU:
-        return nullcontext()
-    return patch.object(layers, "linear_with_grad_accumulation_and_async_allreduce", _linear)
+def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Choose the dtype in which to multiply matrices. The products are summed in fp32 either way."""
+    return torch.float32 if device.type == "cpu" and dtype in SLOW_ON_CPU else dtype

@@ -62,7 +62,7 @@ class CausalAttention(torch.nn.Module):
             query, key = self.rotary.rotate(query), self.rotary.rotate(key)
         if self.heads_per_group > 1:  # Not `enable_gqa`: with a mask or in fp32, CUDA would keep every score.
             key, value = (tensor.repeat_interleave(self.heads_per_group, dim=2) for tensor in (key, value))
-        dtype, wide = query.dtype, matmul_dtype(query)
+        dtype, wide = query.dtype, matmul_dtype(query.dtype, query.device)
         # megatron-core's layout is [sequence, batch, head, width]; torch's is [batch, head, sequence, width].
         query, key, value = (tensor.permute(1, 2, 0, 3).to(wide) for tensor in (query, key, value))
         mask, dropout = mask if mask is None else mask.to(wide), self.dropout if self.training else 0.0

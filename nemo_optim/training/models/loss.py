@@ -57,7 +57,8 @@ class ChunkedLoss:
         self, hidden: Tensor, weight: Tensor, targets: Targets, *, with_grads: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the loss, and if asked, `loss_grad` times its gradients for `hidden` and `weight`."""
-        dtype, first = matmul_dtype(hidden), parallel_state.get_tensor_model_parallel_rank() * len(weight)
+        dtype = matmul_dtype(hidden.dtype, hidden.device)
+        first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
         hidden, weight, rows = hidden.to(dtype), weight.to(dtype), max(0, self._vocab_size - first)
         labels, weights = targets.labels.t().flatten() - first, targets.weights.t().flatten()
         count = min(math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS[hidden.device.type]), len(hidden))

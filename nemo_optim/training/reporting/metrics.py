@@ -54,7 +54,7 @@ class StepMetrics:
             parts.append(f"scale {self.loss_scale:g}")
         parts.append("skipped" if self.skipped else f"{self.tokens_per_second:,.0f} tokens/s")
         if self.tflops and not self.skipped:
-            parts.append(f"{self.tflops:.3g} TFLOP/s" + (f" (MFU {self.mfu:.1%})" if self.mfu else ""))
+            parts.append(format_tflops(self.tflops) + (f" (MFU {self.mfu:.1%})" if self.mfu else ""))
         if self.peak_memory_gib:
             parts.append(f"peak {self.peak_memory_gib:.1f} GiB")
         if self.consumed_tokens:
@@ -66,6 +66,10 @@ class StepMetrics:
         if self.val_loss is not None:
             parts.append(f"val loss {self.val_loss:.4f}")
         return "  ".join(parts)
+
+
+def format_tflops(tflops: float) -> str:
+    return f"{tflops:.{3 if tflops < 10 else 0}f} TFLOP/s"
 
 
 class MetricsFile:

@@ -14,6 +14,7 @@ from nemo_optim.training.reporting.history import (
     format_loss,
     read_history,
 )
+from nemo_optim.training.reporting.metrics import format_tflops
 from nemo_optim.training.reporting.plot import check_output, draw
 
 
@@ -77,7 +78,7 @@ def _speed(run: History) -> Iterator[str]:
     if np.isfinite(run.tokens_per_second).any():
         yield f"median {np.nanmedian(run.tokens_per_second):,.0f} tokens/s"
     if np.isfinite(run.tflops).any():
-        yield f"{np.nanmedian(run.tflops):.3g} TFLOP/s per rank"
+        yield f"{format_tflops(np.nanmedian(run.tflops))} per rank"
     if np.isfinite(run.mfu).any():
         yield f"MFU {np.nanmedian(run.mfu):.1%}"
     if np.isfinite(run.peak_memory_gib).any():

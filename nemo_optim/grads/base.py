@@ -191,7 +191,11 @@ class Grads:
             if limit < math.inf:
                 clipped_norm = self._measure(found, inv_scale, None, local=False)
         if self._may_read(norm):
-            return norm, _decide_on_host(norm.item(), clipped_norm.item(), inv_scale.item(), limit)
+            value = norm.item()
+            clipped = value if clipped_norm is norm else clipped_norm.item()
+            return norm, _decide_on_host(
+                value, clipped, 1.0 if inv_scale is _ONE else inv_scale.item(), limit
+            )
         factor = inv_scale * clip_factor(clipped_norm, limit) if limit < math.inf else inv_scale
         return norm, StepDecision(factor, ~norm.isfinite())
 

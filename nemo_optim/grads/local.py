@@ -81,7 +81,7 @@ class LocalGrads(Grads):
             total = total.masked_fill(found_inf > 0, math.inf)
         scope.all_reduce(total)
         # Backends sum in different precisions. Casting to fp32 makes them agree on what overflows.
-        return total.float().sqrt()
+        return total.float().sqrt_()
 
     def _scope(self, params: list[Tensor], local: bool) -> NormScope:
         if local:

@@ -46,9 +46,10 @@ def hyperparam_row(
     A logarithm of -inf makes the correction 1 - exp(step * log) equal to 1, which switches it off.
     """
     beta1, beta2 = map(float, betas)
-    logs = [math.log(beta) if bias_correction and beta > 0 else -math.inf for beta in (beta1, beta2)]
-    decays = [0.0, float(weight_decay)] if adam_w_mode else [float(weight_decay), 0.0]
-    return [float(lr), 1 - beta1, 1 - beta2, *logs, float(eps), *decays]
+    log1 = math.log(beta1) if bias_correction and beta1 > 0 else -math.inf
+    log2 = math.log(beta2) if bias_correction and beta2 > 0 else -math.inf
+    l2, decay = (0.0, float(weight_decay)) if adam_w_mode else (float(weight_decay), 0.0)
+    return [float(lr), 1 - beta1, 1 - beta2, log1, log2, float(eps), l2, decay]
 
 
 def widest_float(device: torch.device) -> torch.dtype:

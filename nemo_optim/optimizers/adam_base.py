@@ -73,8 +73,7 @@ class AdamBase(ClippingOptimizer):
             ]
 
     def before_step(self) -> None:
-        mirrored = all(isinstance(group, DeviceGroup) for group in self.param_groups)
-        if not mirrored and is_capturing(self.grads.device):
+        if is_capturing(self.grads.device) and not all(isinstance(g, DeviceGroup) for g in self.param_groups):
             fix = "Do not replace param_groups" if self.capturable else "Pass capturable=True"
             raise RuntimeError(f"A CUDA graph of this step would freeze the learning rate. {fix}")
 

@@ -67,7 +67,7 @@ class ClippingOptimizer(Optimizer):
             if not found.params:
                 self._check_materialized()
             norm, decision = grads.decide(found, scale)
-            with _deferring_ctrl_c():
+            with _DeferredCtrlC():
                 if (is_dummy := self._is_dummy_step(norm)) is None:
                     self.apply_update(found, decision)
                 else:
@@ -267,7 +267,7 @@ class ClippingOptimizer(Optimizer):
 
 def stepping() -> AbstractContextManager[None]:
     """Turn off autograd and inference mode. State made in inference mode could not be updated later."""
-    return _outside_inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
+    return _outside_inference_mode() if torch.is_inference_mode_enabled() else torch.set_grad_enabled(False)
 
 
 @contextmanager
@@ -283,17 +283,19 @@ def run_closure(closure: Callable[[], Any] | None) -> Any:
         return closure()
 
 
-@contextmanager
-def _deferring_ctrl_c() -> Iterator[None]:
-    """Defer Ctrl-C until the block ends, so that it never interrupts an update."""
-    handler, caught = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in caught:
-            handler(*arguments)
+class _DeferredCtrlC:
+    """Defers Ctrl-C until a block ends, so that it never interrupts an update."""
+
+    def __enter__(self) -> None:
+        self._caught: list[Any] = []
+        self._handler = (
+            signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+        )
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, lambda *arguments: self._caught.append(arguments))
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+            for arguments in self._caught:
+                self._handler(*arguments)

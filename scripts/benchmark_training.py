@@ -12,6 +12,7 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from contextlib import redirect_stdout
 from itertools import count
@@ -19,6 +20,7 @@ from multiprocessing.connection import Connection
 from unittest.mock import patch
 
 import torch
+from tqdm import tqdm
 
 from nemo_optim.training.config.hydra_glue import compose_config
 from scripts.measuring import describe, peak_resident, resident
@@ -58,6 +60,7 @@ def trainer(pipe: Connection, settings: list[str], steps: int) -> None:
     from nemo_optim.training.trainer import Trainer
 
     turn, step = Turns(pipe, steps), Trainer.step
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which killing this process would leak.
     sys.argv = ["train.py", *settings]
     with patch.object(Trainer, "step", lambda self: turn() or step(self)), redirect_stdout(io.StringIO()):
         main()

@@ -32,7 +32,6 @@ from nemo_optim.training.launch.stall import note_progress
 from nemo_optim.training.models.forward import Reduction, forward_step, sum_and_count, training_loss
 from nemo_optim.training.models.gpt import build_model, resolve_dtype
 from nemo_optim.training.models.initialization import initialize
-from nemo_optim.training.models.linear import fast_linear_layers
 from nemo_optim.training.models.memory import require_memory
 from nemo_optim.training.models.model_parallel import model_parallel
 from nemo_optim.training.models.pretrained import load_pretrained
@@ -102,7 +101,7 @@ class Trainer:
         scaler = build_scaler(config.scaler, dtype, device)
         if device.type == "cuda":  # A sweep's jobs may share this process.
             torch.cuda.reset_peak_memory_stats(device)
-        with model_parallel(config, device), fast_linear_layers(config.model, dtype, device):
+        with model_parallel(config, device):
             model = build_model(config.model, architecture, dtype, device)
             if config.model.init_from is None:
                 initialize(model, config.model)
@@ -119,7 +118,8 @@ class Trainer:
         """Take one optimizer step on the next global batch. Steps count from 1."""
         start, state, progress, shape = time.perf_counter(), self.state, self.progress, self.config.model
         lr, loss_scale = float(self.optimizer.param_groups[0]["lr"]), state.loss_scale
-        self.model.train()
+        if not self.model.training:  # It visits every module.
+            self.model.train()
         self.optimizer.zero_grad()
         loss = self._forward_backward(progress.samples)
         if state.scaler is None:

@@ -1,12 +1,10 @@
 """Builds megatron-core's `GPTModel` for an `Architecture`. No other file names that class."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -20,8 +18,10 @@ from nemo_optim.parallel.agreement import all_reduce_max
 from nemo_optim.training.config.architecture import Architecture
 from nemo_optim.training.config.schema import PRECISIONS, ModelConfig
 from nemo_optim.training.launch.environment import set_env
+from nemo_optim.training.models.activations import activation
 from nemo_optim.training.models.compat import WithoutEmbeddingSync, has_native_bf16
 from nemo_optim.training.models.layers import CausalAttention, LayerNorm, RMSNorm
+from nemo_optim.training.models.linear import use_torch_linear
 from nemo_optim.training.models.loss import ChunkedLoss, Targets
 from nemo_optim.training.models.recompute import recomputed
 from nemo_optim.training.models.rotary import Rotary
@@ -94,11 +94,12 @@ def build_model(
     fuses_loss = settings.cross_entropy_loss_fusion and device.type == "cuda"
     model = LanguageModel(config, architecture, fuses_loss, transformer_layer_spec=layers)
     for layer in model.decoder.layers:
-        _speed_up_or_save_memory(layer, settings)
+        use_torch_linear(layer, settings, dtype, device)
+        _compile_and_recompute(layer, settings)
     return model.to(device=device, dtype=dtype)
 
 
-def _speed_up_or_save_memory(layer: Any, settings: ModelConfig) -> None:
+def _compile_and_recompute(layer: Any, settings: ModelConfig) -> None:
     attention, granularity = layer.self_attention.core_attention, settings.activations_checkpoint_granularity
     if granularity == "selective":
         attention.forward = recomputed(attention.forward)
@@ -122,7 +123,7 @@ def _transformer_config(
         kv_channels=model.kv_channels,
         ffn_hidden_size=model.ffn_hidden_size,
         gated_linear_unit=model.is_gated,
-        activation_func=_activation(model.activation, fuses_activation),
+        activation_func=activation(model.activation, fuses_activation),
         normalization="RMSNorm" if model.normalization == "rmsnorm" else "LayerNorm",
         layernorm_epsilon=model.layernorm_epsilon,
         add_bias_linear=model.bias,
@@ -145,13 +146,3 @@ def _transformer_config(
         output_layer_init_method=torch.nn.init.zeros_,
         embedding_init_method=torch.nn.init.zeros_,
     )
-
-
-def _activation(name: str, fused: bool) -> Callable[[Tensor], Tensor]:
-    if name == "swiglu":
-        return F.silu
-    if name == "gelu_new":  # Given `F.gelu` itself, megatron-core runs its fused kernel of the tanh form.
-        return F.gelu if fused else partial(F.gelu, approximate="tanh")
-    from transformers.activations import get_activation
-
-    return get_activation(name).forward

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from nemo_optim.cli import main as command
-from nemo_optim.training.checkpoints import export
+from nemo_optim.training.checkpoints import transformers_model
 from nemo_optim.training.data.tokenizer import save_tokenizer
 from nemo_optim.training.launch import spawn
 from nemo_optim.training.models import memory
@@ -72,7 +72,7 @@ def test_an_export_leaves_nothing_without_room_and_else_follows_the_umask(job, t
             assert command(["export", "run", "out"]) == 1
         assert "cannot export to out: File too large" in only_error(capsys.readouterr().err)
     with monkeypatch.context() as patch:
-        patch.setattr(export, "_read", lambda *_: torch.empty(2**58))
+        patch.setattr(transformers_model, "_read", lambda *_: torch.empty(2**58))
         assert command(["export", "run", "out"]) == 1
         assert "out of memory" in only_error(capsys.readouterr().err)
     assert os.listdir() == before
@@ -102,7 +102,7 @@ def test_a_model_is_not_refused_if_its_tensors_fit(open_small_trainer, monkeypat
             tensor.nbytes for tensor in [*state, *trainer.model.parameters(), *trainer.model.parameters()]
         )
         monkeypatch.setattr(memory.psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
-        arguments = trainer.config, 256, torch.float32, torch.device("cpu")
+        arguments = trainer.config, trainer.model.architecture, torch.float32, torch.device("cpu")
         monkeypatch.setattr(memory, "device_bytes", lambda *_: held)
         memory.require_memory(*arguments)
         monkeypatch.setattr(memory, "device_bytes", lambda *_: held * 0.6)

@@ -62,3 +62,14 @@ def test_megatron_is_left_as_it_was_found(open_small_trainer):
 
     assert schedules.torch is torch
     assert not torch.distributed.is_initialized()
+
+
+def test_the_cpus_gelu_is_torchs():
+    from nemo_optim.training.models.activations import gelu
+
+    ours = torch.linspace(-30, 30, 6001, requires_grad=True)
+    exact = ours.detach().double().requires_grad_()
+    results = gelu(ours), torch.nn.functional.gelu(exact, approximate="tanh")
+    sum(results).sum().backward()
+    for got, expected in (results, (ours.grad, exact.grad)):
+        torch.testing.assert_close(got.double(), expected, rtol=1e-6, atol=4e-6)

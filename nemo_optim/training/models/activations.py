@@ -31,20 +31,20 @@ def gelu(hidden: Tensor) -> Tensor:
 
 
 class _SigmoidGelu(torch.autograd.Function):
-    """The same function, as x * sigmoid(a x + b x^3). On a CPU, torch's tanh is slower than all of this."""
+    """The same function, as x * sigmoid(a x + b x^3). On a CPU, torch's tanh is slower than all of this.
+
+    The forward pass has the sigmoid at hand, so it computes the slope and keeps that in place of x.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return _odd_cubic(x, _CUBIC).sigmoid_().mul_(x)
+        linear = x.new_full((), _LINEAR)
+        sigmoid = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
+        if ctx.needs_input_grad[0]:
+            slope = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x).mul_(sigmoid)
+            ctx.save_for_backward(slope.lerp_(x.new_ones(()), sigmoid))
+        return sigmoid.mul_(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        sigmoid = _odd_cubic(x, _CUBIC).sigmoid_()
-        slope = _odd_cubic(x, 3 * _CUBIC).mul_(sigmoid)
-        return slope.addcmul_(slope, sigmoid, value=-1).add_(sigmoid).mul_(grad)
-
-
-def _odd_cubic(x: Tensor, cubic: float) -> Tensor:
-    return torch.addcmul(x.new_full((), _LINEAR), x, x, value=cubic).mul_(x)
+        return grad * ctx.saved_tensors[0]

@@ -34,6 +34,16 @@ def export(run: Path, out: Path, dtype: str = "fp32") -> str:
         model = saved.load(_DTYPES[dtype])
         model.save_pretrained(draft)
         (draft / GENERATION_CONFIG).write_text(json.dumps(saved.generation_settings, indent=2) + "\n")
+        _add_older_rope_keys(draft / "config.json")
         for file in draft.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
             shutil.copymode(draft / "config.json", file)
     return f"exported step {saved.step}, {model.num_parameters():,} parameters in {dtype}: {out}"
+
+
+def _add_older_rope_keys(file: Path) -> None:
+    """Repeat the rotary settings for Transformers 4, which would otherwise use its defaults in silence."""
+    config = json.loads(file.read_bytes())
+    if rope := dict(config.get("rope_parameters", {})):
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -74,6 +74,11 @@ def test_gradients_and_exports_are_transformers_and_checkpoints_move(ranks, tmp_
         assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
         result = exported(run, tmp_path / f"{layout}-out").double()
         assert type(result) is type(model)
+        written = json.loads((tmp_path / f"{layout}-out/config.json").read_text())
+        older = {"rope_type": "default", "rope_theta": written["rope_theta"]} | (
+            written["rope_scaling"] or {}
+        )
+        assert older == written["rope_parameters"] == model.config.rope_parameters
         for name, param in result.named_parameters():
             weight, grad = before[name]
             torch.testing.assert_close((weight - param) * 8, grad, rtol=0, atol=1e-5, msg=name)

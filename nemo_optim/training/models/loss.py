@@ -4,7 +4,8 @@ A chunk's gradients are taken as soon as its loss is known, so its logits are ne
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from nemo_optim.training.models.compat import matmul_dtype
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 """The most logits in a chunk. A GPU's is larger, as each chunk adds to the whole weight's gradient."""
+_CONVERTED_ROWS = 2048
 
 
 class Targets(NamedTuple):
@@ -59,14 +61,14 @@ class ChunkedLoss:
         """Return the loss, and if asked, `loss_grad` times its gradients for `hidden` and `weight`."""
         dtype = matmul_dtype(hidden.dtype, hidden.device)
         first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
-        hidden, weight, rows = hidden.to(dtype), weight.to(dtype), max(0, self._vocab_size - first)
+        hidden, rows = hidden.to(dtype), max(0, self._vocab_size - first)
         labels, weights = targets.labels.t().flatten() - first, targets.weights.t().flatten()
         count = min(math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS[hidden.device.type]), len(hidden))
         losses, hidden_grads, weight_grad = [], [], None
         for part, label, factor in zip(
             *(t.tensor_split(count) for t in (hidden, labels, weights)), strict=True
         ):
-            logits = part @ weight.t()
+            logits = _project(part, weight)
             if rows < len(weight):
                 logits[:, rows:] = -math.inf
             is_local, column = (label >= 0) & (label < len(weight)), label.clamp(0, len(weight) - 1)[:, None]
@@ -79,11 +81,30 @@ class ChunkedLoss:
                 logits = self._differentiate(
                     exps, scale * (peak - log_sum).exp(), column, scale * is_local, dtype
                 )
-                hidden_grads.append(logits @ weight)
+                hidden_grads.append(_project_back(logits, weight))
                 weight_grad = _add_product(weight_grad, logits.t(), part)
             del logits, exps  # before the next chunk's are allocated
         loss = torch.where(weights == 0, 0, torch.cat(losses) * weights).sum()
         return loss, [] if weight_grad is None else [torch.cat(hidden_grads), weight_grad]
+
+
+def _project(hidden: Tensor, weight: Tensor) -> Tensor:
+    logits = hidden.new_empty(len(hidden), len(weight))
+    for rows, block in _blocks(weight, hidden.dtype):
+        torch.mm(hidden, block.t(), out=logits[:, rows])
+    return logits
+
+
+def _project_back(logits_grad: Tensor, weight: Tensor) -> Tensor:
+    blocks = _blocks(weight, logits_grad.dtype)
+    return reduce(Tensor.add_, (logits_grad[:, rows] @ block for rows, block in blocks))
+
+
+def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the weight in `dtype`: whole if it has that one, and else in parts, to spare a whole copy."""
+    size = len(weight) if weight.dtype == dtype else _CONVERTED_ROWS
+    for start in range(0, len(weight), size):
+        yield slice(start, start + size), weight[start : start + size].to(dtype)
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

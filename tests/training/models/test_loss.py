@@ -45,7 +45,11 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
                 loss.Targets(labels, weights, expected_grad),
             )
         largest = LargestTensor()
-        with patch.dict(loss.CHUNK_LOGITS, cpu=200), patch.object(compat, "SLOW_ON_CPU", ()):
+        with (
+            patch.dict(loss.CHUNK_LOGITS, cpu=200),
+            patch.object(compat, "SLOW_ON_CPU", [torch.bfloat16]),
+            patch.object(loss, "_CONVERTED_ROWS", 20),
+        ):
             with torch.compiler.set_stance("force_eager"), largest:
                 function(*own, targets)
             (result := function(*own, targets)).backward(torch.tensor(grad))
@@ -66,7 +70,7 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
         (2, 45, torch.float32, 1e-6, True),
         pytest.param(2, 20, torch.float32, 1e-6, False, id="a rank with only padding"),
         (2, 48, torch.float16, 4e-3, False),
-        (1, 45, torch.bfloat16, 3e-2, False),
+        pytest.param(1, 45, torch.bfloat16, 4e-3, False, id="multiplied in fp32"),
     ],
     ids=str,
 )

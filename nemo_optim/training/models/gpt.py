@@ -102,7 +102,7 @@ def build_model(
 def _compile_and_recompute(layer: Any, settings: ModelConfig) -> None:
     attention, granularity = layer.self_attention.core_attention, settings.activations_checkpoint_granularity
     if granularity == "selective":
-        attention.forward = recomputed(attention.forward)
+        attention.forward = recomputed(attention.forward, attention.forks_rng)
     if settings.compile:
         layer.forward = torch.compile(layer.forward, dynamic=False)
     if granularity == "full":

@@ -9,14 +9,17 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch.utils.checkpoint import checkpoint
 
 
-def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+def recomputed(function: Callable[..., Any], forks_rng: bool = True) -> Callable[..., Any]:
     """Wrap a function so that autograd keeps only its arguments.
 
-    torch replays the device's own generator. The generators in megatron-core's RNG tracker are replayed here.
+    torch replays the device's own generator. The generators in megatron-core's RNG tracker are replayed here,
+    if the function `forks_rng` to them. `torch.compile` cannot trace that replay.
     """
 
     def contexts() -> tuple[Any, Any]:
         return nullcontext(), _with_rng_states(get_cuda_rng_tracker().get_states())
+
+    options: dict[str, Any] = {"context_fn": contexts} if forks_rng else {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -24,7 +27,7 @@ def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
         # torch finds the device among the positional arguments, and megatron-core passes keywords.
         tensors = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
         return checkpoint(
-            lambda *_: function(*args, **kwargs), *args, *tensors, use_reentrant=False, context_fn=contexts
+            lambda *_: function(*args, **kwargs), *args, *tensors, use_reentrant=False, **options
         )
 
     return run

@@ -72,3 +72,22 @@ def test_all_layers_share_one_compiled_graph(ranks):
         for value in (False, True)
     )
     assert compiled == [(loss, 1) for loss, _ in plain]
+
+
+def loss_and_norm(config):
+    """Autograd is traced too, as that is where a compiled graph's recomputation is set up."""
+    with ExitStack() as stack:
+        stack.callback(torch.compiler.reset)
+        stack.enter_context(patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")))
+        step = stack.enter_context(opened(config)).step()
+    return step.loss, step.grad_norm
+
+
+def test_selective_recomputation_compiles(ranks):
+    (plain,), (compiled,) = (
+        ranks.run(
+            1, loss_and_norm, small_config("model=llama_tiny", f"{KEY}=selective", f"model.compile={value}")
+        )
+        for value in (False, True)
+    )
+    assert compiled == pytest.approx(plain, rel=1e-6)

@@ -94,8 +94,10 @@ def user_message(error: Exception) -> str | None:
             f"model.activations_checkpoint_granularity=full, or {SPREAD_MODEL}."
         )
     if type(error).__name__ in _COMPILER_ERRORS:
+        # Dynamo's own first line names only the backend.
+        reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0].rstrip(".")
         return (
-            f"torch.compile failed: {str(error).strip().splitlines()[0].rstrip('.')}. It needs a C++ "
+            f"torch.compile failed: {reason or type(error).__name__}. It needs a C++ "
             "compiler, and Triton for a GPU. To train without it, set model.compile=false, and on a GPU also "
             "model.bias_activation_fusion=false model.bias_dropout_add_fusion=false "
             "model.cross_entropy_loss_fusion=false."

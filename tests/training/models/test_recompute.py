@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from nemo_optim.training.errors import user_message
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import SHARDED
 from tests.training.small import Layout, opened, small_config
@@ -91,3 +92,12 @@ def test_selective_recomputation_compiles(ranks):
         for value in (False, True)
     )
     assert compiled == pytest.approx(plain, rel=1e-6)
+
+
+def test_a_compilers_failure_is_given_with_its_cause():
+    def backend(*_):
+        raise RuntimeError("No working C++ compiler found.\nMore lines")
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert "failed: No working C++ compiler found. It needs" in user_message(caught.value)

@@ -3,16 +3,21 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from nemo_optim.checkpoint.atomic import creating_folder
 from nemo_optim.training.checkpoints.transformers_model import SavedModel
 from nemo_optim.training.config.pretrained import GENERATION_CONFIG
 from nemo_optim.training.errors import ConfigError, file_errors, memory_errors
+from nemo_optim.training.launch.console import warn
 from nemo_optim.training.launch.log_filters import quiet_transformers
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_SAMPLE = "It's 2024, (DON'T) go:\n\n    na\u00efve e\u0301 \u4e2d\u6587 1000000.\n"
+"""Spaces, digits, contractions and accents, which tokenizers split or normalize in different ways."""
 
 
 def export(run: Path, out: Path, dtype: str = "fp32") -> str:
@@ -35,6 +40,7 @@ def export(run: Path, out: Path, dtype: str = "fp32") -> str:
         model.save_pretrained(draft)
         (draft / GENERATION_CONFIG).write_text(json.dumps(saved.generation_settings, indent=2) + "\n")
         _add_older_rope_keys(draft / "config.json")
+        _check_tokenizer(saved.tokenizer, draft, out)
         for file in draft.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
             shutil.copymode(draft / "config.json", file)
     return f"exported step {saved.step}, {model.num_parameters():,} parameters in {dtype}: {out}"
@@ -47,3 +53,13 @@ def _add_older_rope_keys(file: Path) -> None:
         config["rope_theta"] = rope.pop("rope_theta")
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
         file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _check_tokenizer(trained: Any, draft: Path, out: Path) -> None:
+    """Warn if the folder gives other tokens. For Qwen2, Transformers ignores the saved tokenizer's class."""
+    loaded = AutoTokenizer.from_pretrained(draft, trust_remote_code=False)
+    if loaded.encode(_SAMPLE) != trained.encode(_SAMPLE):
+        warn(
+            f"AutoTokenizer loads {out} as a {type(loaded).__name__}, which gives other tokens than this "
+            "run's tokenizer. Load it with PreTrainedTokenizerFast.from_pretrained."
+        )

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from nemo_optim.cli import main as command
 from nemo_optim.training.config.layout import resolve_layout
@@ -186,3 +186,11 @@ def test_a_mix_of_families_trains_with_a_warning_and_is_not_exported(train, caps
     assert "model.scale_factor has no effect without model.scale_positional_embedding=true" in run.err
     assert command(["export", str(run.folder), "out"]) == 1
     assert advice in capsys.readouterr().err
+
+
+def test_export_warns_if_transformers_would_replace_the_tokenizer(train, capsys):
+    run = train("model=llama_tiny", "model.qkv_bias=true", "trainer.max_steps=0")
+    assert command(["export", str(run.folder), "out"]) == 0
+    is_replaced = AutoTokenizer.from_pretrained("out").encode("a b") != list(b"a b")
+    assert ("gives other tokens" in capsys.readouterr().err) == is_replaced
+    assert PreTrainedTokenizerFast.from_pretrained("out").encode("a b") == list(b"a b")

@@ -86,8 +86,11 @@ def _match_names(
     stored = {family.prefix + key if family.prefix + key in needed else key: t for key, t in stored.items()}
     if _HEAD in stored and _HEAD not in needed:  # A file may hold a tied weight under either name, or both.
         embedding = stored.setdefault(f"{family.modules['embedding.word_embeddings']}.weight", stored[_HEAD])
-        if torch.equal(embedding[:8].float(), stored[_HEAD][:8].float()):
-            del stored[_HEAD]
+        if not torch.equal(embedding, stored.pop(_HEAD).to(embedding.dtype)):
+            raise ConfigError(
+                f"model.init_from={name} ties {_HEAD} to the embedding, but its files hold two different "
+                "tensors. Set tie_word_embeddings to false in its config.json, to use both."
+            )
     if absent := sorted(
         key for key, shape in needed.items() if key not in stored or stored[key].shape != shape
     ):

@@ -194,3 +194,14 @@ def test_export_warns_if_transformers_would_replace_the_tokenizer(train, capsys)
     is_replaced = AutoTokenizer.from_pretrained("out").encode("a b") != list(b"a b")
     assert ("gives other tokens" in capsys.readouterr().err) == is_replaced
     assert PreTrainedTokenizerFast.from_pretrained("out").encode("a b") == list(b"a b")
+
+
+def test_a_tied_weight_that_is_stored_twice_must_be_equal(train, tmp_path):
+    save_gpt2(tmp_path / "in")
+    file = tmp_path / "in/model.safetensors"
+    weights = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    weights["lm_head.weight"] = weights["transformer.wte.weight"].clone()
+    weights["lm_head.weight"][-1] += 1
+    save_file(weights, file)
+    shape = ("model.num_layers=2", "model.hidden_size=24", "data.tokenizer=bytes")
+    assert "Set tie_word_embeddings to false" in train(*shape, "model.init_from=in", code=1).err

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -59,14 +59,20 @@ def read_architecture(name: str) -> Architecture:
             )
         source = {
             "model_type": kind,
-            "generation_config": _read_generation_config(folder / GENERATION_CONFIG),
+            "generation_config": _read_generation_config(folder / GENERATION_CONFIG, values),
         }
         return Architecture.create(**family.read(config), source=source)
 
 
-def _read_generation_config(file: Path) -> dict[str, Any]:
-    """Read the file as it is. Transformers' class refuses to save some published models' settings."""
-    return json.loads(file.read_bytes()) if file.exists() else {}
+def _read_generation_config(file: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Read the file as it is. Transformers' class refuses to save some published models' settings.
+
+    If the file is missing or damaged, the model's config gives the end tokens, as in Transformers.
+    """
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(settings := json.loads(file.read_bytes()), dict):
+            return settings
+    return {} if (ends := config.get("eos_token_id")) is None else {"eos_token_id": ends}
 
 
 def fetch_pretrained(name: str, *patterns: str) -> Path:

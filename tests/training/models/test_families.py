@@ -205,3 +205,11 @@ def test_a_tied_weight_that_is_stored_twice_must_be_equal(train, tmp_path):
     save_file(weights, file)
     shape = ("model.num_layers=2", "model.hidden_size=24", "data.tokenizer=bytes")
     assert "Set tie_word_embeddings to false" in train(*shape, "model.init_from=in", code=1).err
+
+
+@pytest.mark.parametrize("text", [None, "", "null"])
+def test_without_generation_settings_the_config_gives_the_end_tokens(tmp_path, text):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": [2, 9]}))
+    if text is not None:
+        (tmp_path / "generation_config.json").write_text(text)
+    assert read_architecture(str(tmp_path)).source["generation_config"] == {"eos_token_id": [2, 9]}

@@ -12,6 +12,10 @@ from nemo_optim.training.errors import ConfigError, memory_errors
 from nemo_optim.training.launch.log_filters import quiet_transformers
 
 _NEW_TOKENS = 100
+_COLDEST = 1e-6
+"""A lower temperature counts as 0, since the logits over it may overflow."""
+_OURS = ("max_new_tokens", "num_return_sequences", "return_dict_in_generate", "cache_implementation")
+"""The pretrained model's settings that do not suit one sample on a CPU."""
 
 
 def generate(run: Path, prompt: str, max_new_tokens: int | None, temperature: float, seed: int) -> str:
@@ -23,22 +27,31 @@ def generate(run: Path, prompt: str, max_new_tokens: int | None, temperature: fl
     saved = SavedModel(run)
     tokens = _encode(saved.tokenizer, prompt)
     count = _count_new_tokens(max_new_tokens, len(tokens), saved.architecture.max_position_embeddings)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    settings = {key: value for key, value in saved.generation_settings.items() if key not in _OURS}
+    sampling = (
+        {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
+    )
     with (
         memory_errors(f"cannot generate from {run}", "It takes over 4 bytes per parameter."),
         quiet_transformers(),
     ):
         model = saved.load(torch.float32)
-        model.generation_config = GenerationConfig.from_dict(saved.generation_settings)
         if not all(param.isfinite().all() for param in model.parameters()):
             raise ConfigError(
                 f"cannot generate from {run}: its weights are not finite. Give an earlier checkpoint."
             )
         torch.manual_seed(seed)
         inputs = torch.tensor([tokens])
-        (output,) = model.generate(
-            inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, **sampling
-        )
+        options = {"attention_mask": torch.ones_like(inputs), "tokenizer": saved.tokenizer, **sampling}
+        try:
+            model.generation_config = GenerationConfig.from_dict(settings)
+            (output,) = model.generate(inputs, max_new_tokens=count, **options)
+        except ValueError as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise ConfigError(
+                f"cannot generate from {run} with the pretrained model's generation settings: {cause}. "
+                "Export the run, and correct its generation_config.json."
+            ) from None
     return saved.tokenizer.decode(output, skip_special_tokens=True)
 
 

@@ -213,3 +213,27 @@ def test_without_generation_settings_the_config_gives_the_end_tokens(tmp_path, t
     if text is not None:
         (tmp_path / "generation_config.json").write_text(text)
     assert read_architecture(str(tmp_path)).source["generation_config"] == {"eos_token_id": [2, 9]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        (
+            {
+                "do_sample": True,
+                "num_return_sequences": 2,
+                "return_dict_in_generate": True,
+                "stop_strings": ["a"],
+            },
+            0,
+        ),
+        ({"repetition_penalty": 0}, 1),
+    ],
+)
+def test_odd_generation_settings_give_one_sample_or_a_message(train, tmp_path, capsys, settings, code):
+    save_gpt2(tmp_path / "in")
+    (tmp_path / "in/generation_config.json").write_text(json.dumps(settings))
+    shape = ("model.num_layers=2", "model.hidden_size=24", "data.tokenizer=bytes")
+    run = train(*shape, "model.init_from=in", "trainer.max_steps=0", "trainer.limit_val_batches=0")
+    assert command(["generate", str(run.folder), "xy", "--temperature", "1e-45"]) == code
+    assert capsys.readouterr()[code].startswith(["xy", "error: cannot generate"][code])

@@ -144,6 +144,7 @@ def test_export_keeps_the_chat_template_and_generation_settings_and_writes_bf16(
         ),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("mistral", {}, "of type mistral. The trainer has gpt2, llama, qwen2, qwen3"),
     ],

@@ -76,6 +76,8 @@ class Llama(Family):
             yield f"a partial_rotary_factor of {part}"
         if config.hidden_act not in ("silu", "swish"):
             yield f"the hidden_act {config.hidden_act}"
+        if not getattr(config, "is_causal", True):
+            yield "attention in both directions (is_causal)"
         if len({getattr(config, key) for key in self.bias_keys}) > 1:
             yield "only one of attention_bias and mlp_bias"
 

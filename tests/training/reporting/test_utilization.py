@@ -9,9 +9,12 @@ from nemo_optim.training.reporting.utilization import peak_tflops
 
 
 def test_tflops_count_the_steps_matrix_products(open_small_trainer):
-    with open_small_trainer("model=llama_tiny", "model.kv_channels=6", "model.num_layers=2") as trainer:
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            step = trainer.step()
+    with (
+        open_small_trainer("model=llama_tiny", "model.kv_channels=6", "model.num_layers=2") as trainer,
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        step = trainer.step()
     counts = counter.get_flop_counts()["Global"]
     attention = counts.pop(torch.ops.aten.bmm)  # torch computes the masked half too.
     expected = (sum(counts.values()) + attention / 2) / (4 * 16)

@@ -1,10 +1,11 @@
-"""Fast, exact fused Adam optimizers for NeMo, Megatron and plain PyTorch."""
+"""Fast, exact fused Adam and Muon optimizers for NeMo, Megatron and plain PyTorch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
+    from nemo_optim.optimizers.distributed_muon import DistributedMuon
     from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
     from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
     from nemo_optim.registry import register
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AccumulatingGradScaler",
     "DistributedFusedAdam",
+    "DistributedMuon",
     "GradScaler",
     "MegatronFusedAdam",
     "MixedPrecisionOptimizer",
@@ -24,6 +26,7 @@ __all__ = [
 _MODULES = {
     "AccumulatingGradScaler": "scaling.accumulating",
     "DistributedFusedAdam": "optimizers.distributed_adam",
+    "DistributedMuon": "optimizers.distributed_muon",
     "GradScaler": "scaling.grad_scaler",
     "MegatronFusedAdam": "optimizers.fused_adam",
     "MixedPrecisionOptimizer": "optimizers.mixed_precision",

@@ -33,6 +33,13 @@ def is_lazy_zero_or_negation(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg()
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether a device multiplies bf16 matrices in hardware. Emulation is far slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

@@ -18,12 +18,12 @@ from nemo_optim.checkpoint.atomic import commit_folder, hidden_sibling, remove_f
 from nemo_optim.checkpoint.dcp import Chunk, check_files, write_chunks
 from nemo_optim.checkpoint.versions import check_format_version
 
-FORMAT_VERSION, UNQUANTIZED_FORMAT_VERSION = 2, 1
-"""Format 2 adds 8-bit moments. A checkpoint without them keeps format 1, which older releases read."""
+FORMAT_VERSION = 2
+"""Format 2 adds 8-bit moments and Muon. A checkpoint with neither keeps format 1, for older releases."""
 CHUNKS_KEY, _CHUNKS = "nemo_optim_shards", "optimizers-"
 
 
-def save(main: Path, checkpoint: dict[str, Any], chunks: list[Chunk], quantized: bool) -> None:
+def save(main: Path, checkpoint: dict[str, Any], chunks: list[Chunk], version: int) -> None:
     """Write a checkpoint. Collective: a failure on any rank raises on all, and keeps the old one intact."""
     assert dist.group.WORLD is not None
     folder = main.parent
@@ -35,7 +35,6 @@ def save(main: Path, checkpoint: dict[str, Any], chunks: list[Chunk], quantized:
             _discard(folder, target)
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"{folder} was not saved, because of rank {rank}: {cause}") from cause
-    version = FORMAT_VERSION if quantized else UNQUANTIZED_FORMAT_VERSION
     checkpoint = checkpoint | {CHUNKS_KEY: {"format_version": version, "folder": target.name}}
     _on_first_rank(folder, lambda: _commit(main, target, checkpoint))
 

@@ -61,7 +61,10 @@ class ShardedGrads(LocalGrads):
         self.data.check_disjoint(self.parallelism)
         with self.lock, torch.inference_mode(False), naming_errors(self.optimizer):
             if self.reducer.listen():
-                self.warn_once("Another DistributedFusedAdam has been taking these parameters' gradients.")
+                self.warn_once(
+                    "Another DistributedFusedAdam or DistributedMuon has been taking these parameters' "
+                    "gradients."
+                )
             self.reducer.sync(early_only)
             # Not earlier: a rank whose backward pass reached only new parameters first owes a round.
             if not early_only and self.reducer.layout.adopt_new_params():

@@ -53,6 +53,8 @@ class ClippingOptimizer(Optimizer):
 
     _step_supports_amp_scaling = True
     grads: LocalGrads
+    oldest_format = 1
+    """The oldest format of state dict whose readers know this optimizer."""
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:
@@ -174,7 +176,7 @@ class ClippingOptimizer(Optimizer):
             state_dict["state"] = make_reshardable(state_dict["state"], has_fsdp1_params(params_of(self)))
         for index in self._empty_fsdp1_shards():
             state_dict["state"].pop(index, None)
-        state_dict["format_version"] = format_version(state_dict["state"])
+        state_dict["format_version"] = max(format_version(state_dict["state"]), self.oldest_format)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict

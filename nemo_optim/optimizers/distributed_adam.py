@@ -28,7 +28,7 @@ from nemo_optim.optimizers.sharded import options, state_dicts
 from nemo_optim.optimizers.sharded.apex import ApexInterface
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.sharded.view import StateView
-from nemo_optim.optimizers.state_dicts import index_state
+from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state
 from nemo_optim.parallel.buckets import BucketLayout
 from nemo_optim.parallel.data import DataParallelism
 from nemo_optim.parallel.fsdp import has_sharded_params
@@ -49,6 +49,8 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
 
     grads: ShardedGrads
     overlap_param_sync: bool
+    _tensor_keys: tuple[str, ...] = TENSOR_KEYS
+    _for_fsdp = "Use MegatronFusedAdam, which steps their shards"
 
     def __init__(
         self,
@@ -107,7 +109,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             )
         if enclosing_zero_group() is not None:
             raise ValueError(
-                "DistributedFusedAdam shards its state itself. Leave ZeroRedundancyOptimizer out"
+                f"{type(self).__name__} shards its state itself. Leave ZeroRedundancyOptimizer out"
             )
         self.grad_sync_dtype = read_dtype("grad_sync_dtype", grad_sync_dtype)
         self.param_sync_dtype = read_dtype("param_sync_dtype", param_sync_dtype, integers=True)
@@ -141,8 +143,10 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         data.check_disjoint(parallelism)
         agreed = self.state_format, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
         data.check_same_on_all_ranks((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
-        listed = partial(params_of, weakref.proxy(self))
-        self._layout = BucketLayout(data, capacity, self.device, listed, self.state_format.block)
+        listed, costs = partial(params_of, weakref.proxy(self)), weakref.WeakMethod(self._unsliced_costs)
+        self._layout = BucketLayout(
+            data, capacity, self.device, listed, lambda: (costs() or dict)(), self.state_format.block
+        )
         self._gatherer = WeightGatherer(lookahead)
         reducer = GradientReducer(
             self._layout,
@@ -151,8 +155,12 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             overlap_grad_sync,
             self._gatherer.start_remaining,
         )
-        self.grads = ShardedGrads(self, max_norm, kernels, parallelism, reducer)
-        self._sharded = ShardedState(reducer, kernels, self.state_format, masters, offload)
+        warn_once, self.grads = (
+            self.grads.warn_once,
+            ShardedGrads(self, max_norm, kernels, parallelism, reducer),
+        )
+        self.grads.warn_once = warn_once
+        self._sharded = ShardedState(reducer, kernels, self.state_format, masters, offload, self._tensor_keys)
         self._adopt_new_params()
         self._state_view = StateView(self._sharded)
         vars(self).update(  # apex exposes its options as attributes
@@ -213,11 +221,11 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
 
     def before_step(self) -> None:
         super().before_step()
-        _refuse_fsdp(params_of(self))  # FSDP1 may have wrapped the model since
+        self._refuse_fsdp(params_of(self))  # FSDP1 may have wrapped the model since
         self.param_sync()
 
     def _check_group(self, group: dict[str, Any]) -> None:
-        _refuse_fsdp(group["params"])
+        self._refuse_fsdp(group["params"])
         super()._check_group(group)
 
     def apply_update(self, found: GradList, decision: StepDecision) -> None:
@@ -225,8 +233,19 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         weights, hyperparams = self._sharded.flat_weights(), hyperparam_table(self.param_groups, self.device)
         groups = dict(zip(found.params, found.groups, strict=True))
         with self.grads.reducer.all_or_nothing():
-            self._sharded.update(weights, groups, hyperparams, decision)
+            used = self.grads.reducer.find_used()
+            self._update(weights, {p: groups[p] for p in used & groups.keys()}, hyperparams, decision)
             self._gather(weights, self.overlap_param_sync)
+
+    def _update(
+        self, weights: FlatWeights, groups: dict[Tensor, int], hyperparams: Tensor, decision: StepDecision
+    ) -> None:
+        """Step this rank's part of the parameters in `groups`, which gives each one's parameter group."""
+        self._sharded.update(weights, groups, hyperparams, decision)
+
+    def _unsliced_costs(self) -> dict[Tensor, int]:
+        """Return the parameters that one rank must own whole, each with the cost of its update."""
+        return {}
 
     def state_dict(self, gather_on_root: bool | None = None, *, state_dict_format: int | None = None) -> Any:
         """Return the full state on every rank. Collective.
@@ -284,7 +303,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         return self.redundant_process_group
 
     def __getstate__(self) -> NoReturn:
-        raise TypeError("A DistributedFusedAdam cannot be copied or pickled. Save its state_dict()")
+        raise TypeError(f"A {type(self).__name__} cannot be copied or pickled. Save its state_dict()")
 
     def _adopt_new_params(self) -> None:
         sync = self.param_sync_dtype
@@ -302,10 +321,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         # The next forward pass needs the weights in the opposite order to the gradients.
         self._gatherer.start(self.grads.reducer.order[::-1], weights, self.device, overlap)
 
-
-def _refuse_fsdp(params: list[Tensor]) -> None:
-    if has_sharded_params(params):
-        raise ValueError(
-            "DistributedFusedAdam reduces and shards the gradients itself, so it cannot take parameters that "
-            "FSDP manages, or other DTensors. Use MegatronFusedAdam, which steps their shards"
-        )
+    def _refuse_fsdp(self, params: list[Tensor]) -> None:
+        if has_sharded_params(params):
+            raise ValueError(
+                f"{type(self).__name__} reduces and shards the gradients itself, so it cannot take "
+                f"parameters that FSDP manages, or other DTensors. {self._for_fsdp}"
+            )

@@ -46,6 +46,15 @@ def read_format(dtype: torch.dtype, exp_avg_dtype: DType, exp_avg_sq_dtype: DTyp
     return StateFormat(first, second)
 
 
+def read_ns_dtype(value: DType) -> torch.dtype | None:
+    """Parse the dtype of Muon's iteration. None leaves the choice to the device."""
+    if value is None:
+        return None
+    if isinstance(dtype := _parse(value), torch.dtype) and dtype in (torch.float32, torch.bfloat16):
+        return dtype
+    raise ValueError(f'ns_dtype must be "fp32", "bf16", that torch dtype or None, not {value!r}')
+
+
 def check_master_dtype(value: DType) -> None:
     if _parse(value) != torch.float32:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Checks a parameter group's hyperparameters, and copies them to the device."""
 
 import math
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -15,19 +16,24 @@ _SETTINGS = ("betas", "eps", "weight_decay", "adam_w_mode", "bias_correction")
 _UNSUPPORTED = {"amsgrad": "Use torch.optim.AdamW for it", "maximize": "Negate the loss instead"}
 
 
-def check_settings(group: dict[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= _number(group[name]) < math.inf:
+def check_amounts(group: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if not 0 <= as_number(group[name]) < math.inf:
             raise ValueError(f"{name} must be a finite number, at least 0, not {group[name]!r}")
+
+
+def check_settings(group: dict[str, Any]) -> None:
+    check_amounts(group, "lr", "eps", "weight_decay")
     betas = group["betas"]
-    if not hasattr(betas, "__len__") or len(betas) != 2 or not all(0 <= _number(beta) < 1 for beta in betas):
+    if not hasattr(betas, "__len__") or len(betas) != 2 or not all(0 <= as_number(b) < 1 for b in betas):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas!r}")
     for name, fix in _UNSUPPORTED.items():
         if group.get(name):
             raise ValueError(f"{name}=True is not supported. {fix}")
 
 
-def _number(value: object) -> float:
+def as_number(value: object) -> float:
+    """Return a number or a tensor of one element as a float, and anything else as NaN."""
     if type(value) is float:
         return value
     is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
@@ -116,12 +122,16 @@ class DeviceGroup(dict[str, Any]):
         return self._view
 
 
-def hyperparam_table(groups: list[dict[str, Any]], device: torch.device) -> Tensor:
+def hyperparam_table(
+    groups: list[dict[str, Any]],
+    device: torch.device,
+    row: Callable[[dict[str, Any], float], list[float]] = _row,
+) -> Tensor:
     """Build the kernels' table of hyperparameters, with one row for each group."""
     if all(isinstance(group, DeviceGroup) for group in groups):
         return torch.stack([group.row(device) for group in groups])  # type: ignore[attr-defined]
     lrs = [group["lr"] for group in groups]
-    rows = [_row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, lrs, strict=True)]
+    rows = [row(group, 0.0 if isinstance(lr, Tensor) else lr) for group, lr in zip(groups, lrs, strict=True)]
     table = torch.from_numpy(np.array(rows, dtype=np.float64))
     if device.type != "cpu":
         table = table.to(widest_float(device)).to(device, non_blocking=True)

@@ -1,13 +1,13 @@
 """Creates a parameter's moments in any format, and converts saved ones to it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_optim.kernels.blocks import BLOCK, count_blocks, dequantize, quantize, spread
+from nemo_optim.kernels.blocks import BLOCK, Signed, count_blocks, dequantize, quantize, spread
 from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, Moment, StateFormat, range_of
@@ -20,6 +20,13 @@ CONVERTED = (
 )
 _CHUNK = 1 << 20
 """Elements converted at a time, which bounds the temporaries."""
+MOMENTUM = Moment("momentum_buffer", "momentum_buffer_codes", "momentum_buffer_scales", Signed)
+"""Muon's one moment, under torch's name. It is always kept in fp32."""
+
+
+def moments_in(keys: Container[str]) -> tuple[Moment, ...]:
+    """Return the moments of an optimizer's own state with these keys: Muon's one, or Adam's two."""
+    return (MOMENTUM,) if MOMENTUM.name in keys else MOMENTS
 
 
 def zero_moments(param: Tensor, state_format: StateFormat) -> dict[str, Tensor]:
@@ -119,7 +126,7 @@ def copy_moments(target: Mapping[str, Tensor], source: Mapping[str, Tensor], sta
 
     Returns whether to tell the user, because a value was rounded or 8-bit codes were widened.
     """
-    converted = [copy_moment(moment, target, source, start) for moment in MOMENTS]
+    converted = [copy_moment(moment, target, source, start) for moment in moments_in(target)]
     return any(converted)
 
 

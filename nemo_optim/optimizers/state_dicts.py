@@ -1,9 +1,10 @@
-"""Reads the state dicts of Adam optimizers, ours and others', into one checked form.
+"""Reads the state dicts of Adam and Muon optimizers, ours and others', into one checked form.
 
 Format 1 is torch's layout with a top-level `format_version`. A parameter's entry holds `step`, `exp_avg`,
 `exp_avg_sq`, and at most one of `master` (fp32) and `remainder` (int16, or the same integers in fp32).
 
-Format 2 adds 8-bit moments, each with `_codes` and `_scales` after its name. State without them is still
+Format 2 adds 8-bit moments, each with `_codes` and `_scales` after its name, and Muon, whose groups have
+`use_muon` and whose matrices have a `momentum_buffer` in place of the moments. State with neither is still
 saved as format 1, which older releases read.
 """
 
@@ -19,12 +20,15 @@ from nemo_optim.kernels.formats import MOMENT_KEYS, MOMENTS, SCALE_KEYS, has_cod
 from nemo_optim.optimizers.hyperparameters import check_settings
 from nemo_optim.optimizers.masters import MASTER_KEYS, stored_master
 from nemo_optim.optimizers.moments import (
+    MOMENTUM,
     describe_misfit,
+    moments_in,
     widened,
     with_global_scales,
     with_scales_beside_codes,
     without_stale_codes,
 )
+from nemo_optim.optimizers.muon.settings import ADAM_KEYS, is_muon, read_muon_settings
 from nemo_optim.parallel.dtensors import is_dtensor, saved_shard
 from nemo_optim.torch_internals import local_tensor, sharded_like, wait_for_collective
 
@@ -34,6 +38,8 @@ _KNOWN_KEYS = {"step", "param", *TENSOR_KEYS}
 """The keys of a parameter's entry that we read. `param` is the master of apex's distributed Adam."""
 _NOT_SETTINGS = {"params", "step", "max_norm"}
 _TORCH_SWITCHES = {"amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"}
+_ADAM_SAVES = "an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
+_MUON_SAVES = "Muon, which saves a momentum_buffer"
 
 
 class SavedAdam(NamedTuple):
@@ -86,7 +92,7 @@ def make_reshardable(state: dict[Any, Any], all_fp32: bool) -> dict[Any, Any]:
 def check_version(state_dict: dict[str, Any], shard: bool = False) -> None:
     if "shard" in state_dict and not shard:
         raise ValueError(
-            "This is one rank's shard of a DistributedFusedAdam. Save the full state, with state_dict()"
+            "This is one rank's shard of a sharded optimizer. Save the full state, with state_dict()"
         )
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it lacks {sorted(missing)}")
@@ -122,10 +128,23 @@ def check_shape(
         )
 
 
+def _check_same_rules(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> None:
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=False)):
+        if is_muon(saved) != is_muon(group):
+            theirs, ours = ("Muon", "Adam") if is_muon(saved) else ("another rule", "Muon")
+            raise ValueError(
+                f"Group {index} was saved by {theirs}, and here {ours} steps it. The state of one is of no "
+                "use to the other. Build the optimizer as it was, or load only the model's weights"
+            )
+
+
 def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    _check_same_rules(groups, saved_groups)
     result = []
     for group, saved in zip(groups, saved_groups, strict=True):
-        if "betas" not in saved or not {"amsgrad", "bias_correction"} & saved.keys():
+        if is_muon(group):
+            saved = {k: v for k, v in saved.items() if k not in ADAM_KEYS} | read_muon_settings(group | saved)
+        elif "betas" not in saved or not {"amsgrad", "bias_correction"} & saved.keys():
             raise ValueError(f"A saved group has the keys {sorted(saved)}. It is not from an Adam optimizer")
         check_settings({**group, **saved})
         settings = deepcopy({k: v for k, v in saved.items() if k not in _NOT_SETTINGS | _TORCH_SWITCHES})
@@ -144,7 +163,7 @@ def read_adam(
     name: Callable[[Tensor], str],
     shard_sizes: dict[Tensor, int] | None = None,
 ) -> SavedAdam:
-    """Read our format, torch's Adam and AdamW, apex's FusedAdam, or format 2 of apex's distributed Adam."""
+    """Read our format, torch's Adam, AdamW and Muon, apex's FusedAdam, or its distributed Adam's format 2."""
     if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
         raise ValueError(
             "This is apex's deprecated format 1. Load it with apex and save it again as format 2"
@@ -152,22 +171,27 @@ def read_adam(
     check_version(state_dict, shard_sizes is not None)
     entries, state, extras = dict(state_dict["state"]), {}, {}
     shared_step = entries.pop("step", None) if "format" in state_dict else entries.get("step")
-    for param, key, saved_group in pair_up(groups, state_dict["param_groups"]):
-        full_entry = entries.pop(key, None) or {}
-        if extra := {k: v for k, v in full_entry.items() if k not in _KNOWN_KEYS}:
+    pairs = list(pair_up(groups, state_dict["param_groups"]))
+    _check_same_rules(groups, state_dict["param_groups"])
+    for param, key, saved_group in pairs:
+        full_entry, muon = entries.pop(key, None) or {}, is_muon(saved_group)
+        known = _KNOWN_KEYS | {MOMENTUM.name} if muon else _KNOWN_KEYS
+        if extra := {k: v for k, v in full_entry.items() if k not in known}:
             extras[param] = {k: _copy_to(v, param.device) for k, v in extra.items()}
         # torch's set_state_dict gives an empty dict for each key that a flattened checkpoint lacks.
-        entry = {k: v for k, v in full_entry.items() if k in _KNOWN_KEYS and not isinstance(v, dict)}
+        entry = {k: v for k, v in full_entry.items() if k in known and not isinstance(v, dict)}
         if not entry:
             continue
         _check_one_form(full_entry, param, name)
         # torch keeps a step count per parameter, apex's FusedAdam per group, and its distributed Adam one.
         step = entry.get("step", saved_group.get("step") if shared_step is None else shared_step)
-        tensors: dict[str, Any] = {k: entry.get(k) for m in MOMENTS for k in m.keys_with(m.key_in(entry))}
+        step = 1 if muon and step is None else step  # torch's Muon keeps none, and the update needs none
+        moments = (MOMENTUM,) if muon else MOMENTS
+        tensors: dict[str, Any] = {k: entry.get(k) for m in moments for k in m.keys_with(m.key_in(entry))}
         if step is None or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise ValueError(
-                f"The saved state of {name(param)} has the keys {sorted(full_entry)}. "
-                "It is not from an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
+                f"The saved state of {name(param)} has the keys {sorted(full_entry)}. It is not from "
+                + (_MUON_SAVES if muon else _ADAM_SAVES)
             )
         tensors |= read_saved_master(entry, param, name)
         for role, tensor in tensors.items():
@@ -202,7 +226,7 @@ def _own_shards(
     local = {
         role: wait_for_collective(local_tensor(t)) if is_dtensor(t) else t for role, t in tensors.items()
     }
-    for moment in MOMENTS:
+    for moment in moments_in(local):
         if problem := describe_misfit(moment, local, local[moment.key_in(local)].shape):
             raise ValueError(
                 f"The state dict does not fit {name(param)}: the saved {problem}. Nothing was loaded"

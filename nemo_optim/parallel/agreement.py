@@ -1,5 +1,6 @@
 """Small collectives by which ranks agree on values from the host. The group defaults to all ranks."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -25,3 +26,11 @@ def all_reduce_max(values: list[int], device: torch.device, group: ProcessGroup 
     highest = torch.tensor(values, dtype=torch.int64, device=device)
     dist.all_reduce(highest, dist.ReduceOp.MAX, group)
     return highest.tolist()
+
+
+def is_same_on_all_ranks(value: object, device: torch.device, group: ProcessGroup | None) -> bool:
+    """Whether a value has one `repr` throughout a group. Here a group of None means this rank alone."""
+    if group is None or group.size() == 1:
+        return True
+    digest = zlib.crc32(repr(value).encode())
+    return not sum(all_reduce_max([digest, -digest], device, group))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from nemo_optim.kernels.checks import TensorError, check_weight
+from nemo_optim.parallel.balance import balance
 from nemo_optim.parallel.data import DataParallelism, Sharding
 from nemo_optim.parallel.gradients import is_sequence_parallel
 
@@ -20,6 +21,8 @@ ALIGNMENT = 8
 
 Listed = Callable[[], list[Tensor]]
 """Returns the parameters that are in the optimizer's groups now."""
+Unsliced = Callable[[], dict[Tensor, int]]
+"""Returns the parameters that one rank must own whole, each with the cost of its update."""
 
 
 class Fragment(NamedTuple):
@@ -41,7 +44,7 @@ class Fragment(NamedTuple):
 
 @dataclass(eq=False)
 class Bucket:
-    """Parameters laid end to end, and cut into one equal slice for each rank.
+    """Parameters laid end to end and cut into one equal slice for each rank, or else one unsliced parameter.
 
     Only the fragments are stored, so nothing here grows with the number of ranks.
     """
@@ -51,13 +54,17 @@ class Bucket:
     late: bool
     """Whether its gradients wait for the step, instead of being reduced during backward."""
     width: int
-    """Elements in each slice, with padding."""
+    """Elements in this rank's slice, with padding."""
     fragments: list[Fragment]
     """At most one for each parameter."""
+    owner: int | None = None
+    """The rank whose slice is all of an unsliced parameter. The other ranks' slices are then empty."""
+    cost: int = 0
+    """The work that it gives its owner."""
 
     @cached_property
     def size(self) -> int:
-        return self.width * self.sharding.size
+        return self.width * self.sharding.size if self.owner is None else self.fragments[0].size
 
     @cached_property
     def params(self) -> list[Tensor]:
@@ -79,6 +86,8 @@ class Bucket:
 
     def fragments_of(self, rank: int) -> list[Fragment]:
         """Return the parts of the fragments that are in one rank's slice."""
+        if self.owner is not None:
+            return self.fragments if rank == self.owner else []
         low, high, found = rank * self.width, (rank + 1) * self.width, []
         for param, offset, start, size in self.fragments:
             first, end = max(start, low), min(start + size, high)
@@ -86,13 +95,17 @@ class Bucket:
                 found.append(Fragment(param, offset + first - start, first - low, end - first))
         return found
 
+    def first_rank_of(self, fragment: Fragment) -> int:
+        """Return the rank in whose slice one of the bucket's fragments begins."""
+        return fragment.start // self.width if self.owner is None else self.owner
+
 
 def keeps_full_gradient(param: Tensor) -> bool:
     """Whether the caller may still work on this gradient between the last backward pass and the step."""
-    return is_sequence_parallel(param) or _is_tied(param) or getattr(param, "main_grad", None) is not None
+    return is_sequence_parallel(param) or is_tied(param) or getattr(param, "main_grad", None) is not None
 
 
-def _is_tied(param: Tensor) -> bool:
+def is_tied(param: Tensor) -> bool:
     return getattr(param, "shared", False) or getattr(param, "shared_embedding", False)
 
 
@@ -103,8 +116,15 @@ class BucketLayout:
     """
 
     def __init__(
-        self, data: DataParallelism, capacity: int, device: torch.device, listed: Listed, block: int = 1
+        self,
+        data: DataParallelism,
+        capacity: int,
+        device: torch.device,
+        listed: Listed,
+        unsliced: Unsliced,
+        block: int,
     ) -> None:
+        self._unsliced = unsliced
         self.alignment = math.lcm(ALIGNMENT, block)
         """No slice cuts a block of quantized state, so that state is the same at any number of ranks."""
         self.data, self.capacity, self.device, self.listed = data, capacity, device, listed
@@ -123,7 +143,9 @@ class BucketLayout:
         return param in self._placed and param not in self.retired
 
     def copy(self) -> "BucketLayout":
-        clone = BucketLayout(self.data, self.capacity, self.device, self.listed, self.alignment)
+        clone = BucketLayout(
+            self.data, self.capacity, self.device, self.listed, self._unsliced, self.alignment
+        )
         clone.params, clone.buckets, clone.history = list(self.params), list(self.buckets), list(self.history)
         clone.places, clone._placed = dict(self.places), dict(self._placed)
         return clone
@@ -159,23 +181,52 @@ class BucketLayout:
             return
         device, kinds = self.device if self._placed else new[0].device, defaultdict(list)
         self.data.check_device(device)
+        costs = self._unsliced()
         for param in new:
             check_weight(param)
             if param.device != device:
                 raise TensorError(
                     param, f"it is on {param.device} but others are on {device}. Use one device"
                 )
+            if param in costs:
+                continue
             # A collective's rounding depends on position, so each copy of a tied weight gets its own buckets.
-            apart = id(param) if _is_tied(param) else None
+            apart = id(param) if is_tied(param) else None
             kinds[self.data.sharding(param), param.dtype, keeps_full_gradient(param), apart].append(param)
         for (sharding, dtype, late, _), members in kinds.items():
             for width, fragments in _cut(members, sharding.size, self.capacity, self.alignment):
-                self.buckets.append(bucket := Bucket(sharding, dtype, late, width, fragments))
-                for fragment in fragments:
-                    self.places.setdefault(fragment.param, []).append((bucket, fragment))
+                self._add(Bucket(sharding, dtype, late, width, fragments))
+        self._place_unsliced({param: costs[param] for param in new if param in costs})
         self.device = device
         self.history.append(new)
         self._placed.update((param, (param.shape, param.dtype)) for param in new)
+
+    def _place_unsliced(self, costs: dict[Tensor, int]) -> None:
+        """Give each parameter a bucket of its own, and an owner.
+
+        Equal slices would have to be padded to the largest parameter on every rank, whether it owns one or
+        not. This way the buffers and the number of collectives are the same at any number of ranks.
+        """
+        by_sharding: dict[Sharding, dict[Tensor, int]] = defaultdict(dict)
+        for param, cost in costs.items():
+            by_sharding[self.data.sharding(param)][param] = cost
+        for sharding, members in by_sharding.items():
+            loads = [0] * sharding.size
+            for bucket in self.buckets:
+                if bucket.owner is not None and bucket.sharding == sharding:
+                    loads[bucket.owner] += bucket.cost
+            owners = balance(members, loads)
+            for param, cost in members.items():
+                whole, owner = Fragment(param, 0, 0, param.numel()), owners[param]
+                width = whole.size if owner == sharding.rank else 0
+                self._add(
+                    Bucket(sharding, param.dtype, keeps_full_gradient(param), width, [whole], owner, cost)
+                )
+
+    def _add(self, bucket: Bucket) -> None:
+        self.buckets.append(bucket)
+        for fragment in bucket.fragments:
+            self.places.setdefault(fragment.param, []).append((bucket, fragment))
 
     def check_unchanged(self) -> None:
         for param, (shape, dtype) in self._placed.items():

@@ -1,7 +1,8 @@
 """Reduce-scatters and all-gathers one bucket, in the fastest way for the group's backend.
 
 NCCL has its own reduce-scatter and all-gather, which take the whole bucket in one call. gloo's are several
-times slower than plain messages between each pair of ranks, with a local sum.
+times slower than plain messages between each pair of ranks, with a local sum. For a bucket that one rank
+owns, the two collectives are a reduce and a broadcast.
 """
 
 from collections.abc import Callable, Mapping
@@ -57,16 +58,23 @@ class BufferPool:
             self._free.append(buffer.new_empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()))
 
 
-def start_reduce(full: Tensor, total: Tensor, add: bool, sharding: Sharding, pool: BufferPool) -> Finish:
-    """Start a reduce-scatter of the bucket `full`. This rank's slice is written or added to `total`."""
+def start_reduce(full: Tensor, total: Tensor, add: bool, bucket: Bucket, pool: BufferPool) -> Finish:
+    """Start a reduce-scatter of the buffer `full`. This rank's slice is written or added to `total`."""
+    sharding = bucket.sharding
+    if bucket.owner not in (None, sharding.rank):
+        if uses_messages(sharding.group, total.device):
+            return _send(full, bucket.owner, sharding).wait
+        return _reduce(full, bucket).wait
     result = pool.take(len(total), total) if add else total
     complete: Finish = tuple
     if sharding.size == 1:
         result.copy_(full)
     elif uses_messages(sharding.group, total.device):
-        complete = _exchange(full.view(sharding.size, -1), result, sharding, pool)
-    else:
+        complete = _exchange(full, result, bucket, pool)
+    elif bucket.owner is None:
         complete = _reduce_scatter(result, full, group=sharding.group, async_op=True).wait
+    else:
+        complete = _reduce(result.copy_(full), bucket).wait
 
     def finish() -> None:
         complete()
@@ -77,12 +85,19 @@ def start_reduce(full: Tensor, total: Tensor, add: bool, sharding: Sharding, poo
     return finish
 
 
-def _exchange(slices: Tensor, result: Tensor, sharding: Sharding, pool: BufferPool) -> Finish:
+def _reduce(full: Tensor, bucket: Bucket) -> Any:
+    return dist.reduce(full, group=bucket.sharding.group, async_op=True, group_dst=bucket.owner)
+
+
+def _exchange(full: Tensor, result: Tensor, bucket: Bucket, pool: BufferPool) -> Finish:
     """Reduce-scatter by an all-to-all and a local sum. torch sums in fp32, so it rounds only once."""
-    others, own = _others(sharding), slices[sharding.rank]
-    inbox = None if len(others) == 1 else pool.take(slices.numel(), slices).view_as(slices)
+    sharding, others = bucket.sharding, _others(bucket.sharding)
+    slices = full.view(-1, bucket.width)
+    own = slices[sharding.rank] if bucket.owner is None else full
+    inbox = None if len(others) == 1 else pool.take(sharding.size * len(own), own).view(sharding.size, -1)
     works = [_receive(result if inbox is None else inbox[rank], rank, sharding) for rank in others]
-    works += [_send(slices[rank], rank, sharding) for rank in others]
+    if bucket.owner is None:
+        works += [_send(slices[rank], rank, sharding) for rank in others]
 
     def finish() -> None:
         for work in works:
@@ -102,6 +117,8 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
     sharding, like = bucket.sharding, weights[bucket.params[0]]
     if uses_messages(sharding.group, like.device):
         return _gather_by_messages(bucket, weights)
+    if bucket.owner is not None:
+        return _broadcast(like, bucket).wait
     full = like.new_empty(bucket.size)
     # NCCL can be told to check its input for NaN, in padding too.
     own = full.view(sharding.size, -1)[sharding.rank].zero_()
@@ -120,6 +137,10 @@ def start_gather(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
         )
 
     return finish
+
+
+def _broadcast(full: Tensor, bucket: Bucket) -> Any:
+    return dist.broadcast(full, group=bucket.sharding.group, async_op=True, group_src=bucket.owner)
 
 
 def _gather_by_messages(bucket: Bucket, weights: Mapping[Tensor, Tensor]) -> Finish:
@@ -157,6 +178,15 @@ def gather_flat(part: Tensor, sharding: Sharding, device: torch.device) -> Tenso
     full = part.new_empty(sharding.size * len(part), device=device)
     # As bytes, because neither NCCL nor gloo has int16.
     _all_gather(full.view(torch.uint8), part.to(device).view(torch.uint8), group=sharding.group)
+    return full.cpu()
+
+
+def gather_slices(own_slice: Tensor, bucket: Bucket, device: torch.device) -> Tensor:
+    """Return all ranks' slices of one of a bucket's tensors, end to end, on the CPU."""
+    if bucket.owner is None or bucket.sharding.size == 1:
+        return gather_flat(own_slice, bucket.sharding, device)
+    full = own_slice if bucket.own else own_slice.new_empty(bucket.size)
+    _broadcast(full.view(torch.uint8), bucket).wait()
     return full.cpu()
 
 

@@ -1,7 +1,6 @@
 """The data-parallel process groups: which ranks shard the optimizer's state, and which replicate it."""
 
 import socket
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_optim.parallel.agreement import all_gather, all_reduce_max
+from nemo_optim.parallel.agreement import all_gather, all_reduce_max, is_same_on_all_ranks
 from nemo_optim.parallel.model import (
     ModelParallelism,
     NormScope,
@@ -121,8 +120,7 @@ class DataParallelism:
 
     def check_same_on_all_ranks(self, signature: object, device: torch.device) -> None:
         """Raise unless all ranks have the same signature. With different buckets, their collectives fail."""
-        digest = zlib.crc32(repr(signature).encode())
-        if sum(self.all_reduce_max([digest, -digest], device)):
+        if not is_same_on_all_ranks(signature, _device_for(self.process_group, device), self.process_group):
             raise ValueError(
                 "The data-parallel ranks passed different parameters or options. Shapes, dtypes, order and "
                 "requires_grad must agree. With model parallelism, pass the data-parallel process_group"

@@ -139,6 +139,11 @@ class ModelParallelism:
         state = megatron_state()
         return state.get_tensor_model_parallel_group() if state else self.model_group
 
+    def tensor_ranks_of(self, param: Tensor) -> ProcessGroup | None:
+        """Return the ranks over which a tensor-parallel parameter is sharded. Experts have their own."""
+        state = megatron_state()
+        return state.get_expert_tensor_parallel_group() if state and is_expert(param) else self.tensor_ranks()
+
     def unique(self, params: list[Tensor]) -> list[bool]:
         """Return whether this rank counts each parameter. One rank per copy of the model counts each."""
         state = megatron_state()

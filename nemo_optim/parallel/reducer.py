@@ -307,8 +307,9 @@ def _may_overlap(layout: BucketLayout) -> bool:
     if not layout.data.all_reduce_max([has_other_reducer()], layout.device)[0]:
         return True
     warnings.warn(
-        "Another DistributedFusedAdam reduces over these ranks during backward, so this one holds full "
-        "gradients until its step, as with overlap_grad_sync=False. Prefer one optimizer with two groups.",
+        "Another DistributedFusedAdam or DistributedMuon reduces over these ranks during backward, so this "
+        "one holds full gradients until its step, as with overlap_grad_sync=False. Prefer one optimizer with "
+        "two groups.",
         stacklevel=4,
     )
     return False

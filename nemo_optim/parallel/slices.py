@@ -85,7 +85,7 @@ class GradientSlices:
             return
         del self._staged[bucket]
         self.open_buckets.remove(bucket)
-        finish = start_reduce(full, self[bucket], bucket in self._filled, bucket.sharding, self._pool)
+        finish = start_reduce(full, self[bucket], bucket in self._filled, bucket, self._pool)
         self._filled.add(bucket)
         self._finish_in_flight()
         self._in_flight = bucket, full, finish

@@ -18,6 +18,7 @@ from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.config.schema import ScalerConfig
 from nemo_optim.training.errors import ConfigError, refuse_all, suggest
 from nemo_optim.training.launch.console import warn
+from nemo_optim.training.param_groups import decay_groups, muon_groups
 
 # Each of these unscales, clips and skips by itself, and reports the outcome in `last_step`.
 SteppingOptimizer = MegatronFusedAdam | DistributedFusedAdam | MixedPrecisionOptimizer
@@ -25,7 +26,11 @@ SteppingOptimizer = MegatronFusedAdam | DistributedFusedAdam | MixedPrecisionOpt
 _WRAPPER_OPTIONS = ("max_norm", "norm_type", "backend")
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _LOOKAHEAD = 2
-_APEX_NAMES = ("fused_adam", "lamb", *(f"apex_{name}" for name in registry.OPTIMIZERS))
+_APEX_NAMES = (
+    "fused_adam",
+    "lamb",
+    *(name for name in registry.DISPLACED.values() if name.startswith("apex")),
+)
 
 
 def check_optim(block: dict[str, Any], max_steps: int) -> None:
@@ -71,12 +76,9 @@ def build_optimizer(block: dict[str, Any], model: torch.nn.Module) -> SteppingOp
     name, options = block["name"], _optimizer_options(block)
     ours = name in registry.OPTIMIZERS
     wrapper = {} if ours else {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
-    if name == "distributed_fused_adam":  # Safe here, since all ranks read their weights together.
-        options.setdefault("param_sync_lookahead", _LOOKAHEAD)
-    groups = [
-        {"params": [param for param in model.parameters() if param.dim() > 1]},
-        {"params": [param for param in model.parameters() if param.dim() <= 1], "weight_decay": 0.0},
-    ]
+    if ours and issubclass(registry.OPTIMIZERS[name], DistributedFusedAdam):
+        options.setdefault("param_sync_lookahead", _LOOKAHEAD)  # All ranks read their weights together.
+    groups = muon_groups(model) if name == "muon" else decay_groups(model.parameters())
     try:
         optimizer = get_optimizer(name, **options)(groups)
         return optimizer if ours else MixedPrecisionOptimizer(optimizer, **wrapper)

@@ -50,8 +50,8 @@ def check_optimizer(accelerator: Accelerator, groups: ProcessGroups) -> None:
             )
     elif optimizer.grads.sharded:
         raise ValueError(
-            "DistributedFusedAdam shards the gradients and its state by itself, and FSDP2 would shard them "
-            "again. Use MegatronFusedAdam"
+            f"{type(optimizer).__name__} shards the gradients and its state by itself, and FSDP2 would shard "
+            "them again. Use MegatronFusedAdam"
         )
     elif groups.splits_model or groups.spreads_experts:
         raise ValueError(

@@ -176,5 +176,5 @@ def _check_arguments(optimizer: Optimizer, accelerator: Accelerator, scaler: Gra
         if there.type not in (here.type, "cuda"):  # a move to a GPU keeps the same parameters
             raise ValueError(
                 f"The optimizer keeps its slices on {here}, but the model will move to {there}. Call "
-                "model.to(accelerator.device) before building a DistributedFusedAdam"
+                f"model.to(accelerator.device) before building a {type(optimizer).__name__}"
             )

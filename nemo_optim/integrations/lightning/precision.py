@@ -67,10 +67,12 @@ class FusedPrecision(Precision):
         self._steppers = {opt: stepper for opt, stepper in self._steppers.items() if opt in optimizers}
         self._had_backward = False
         for optimizer in optimizers:
-            if self._stepper(optimizer).grads.sharded and isinstance(model, DistributedDataParallel):
+            grads = self._stepper(optimizer).grads
+            if grads.sharded and isinstance(model, DistributedDataParallel):
                 raise ValueError(
-                    "DistributedFusedAdam reduces the gradients itself, and DDP would reduce them again. "
-                    "Pass Trainer(strategy=Zero2Strategy()), from nemo_optim.integrations.lightning"
+                    f"{type(grads.optimizer).__name__} reduces the gradients itself, and DDP would reduce "
+                    "them again. Pass Trainer(strategy=Zero2Strategy()), from "
+                    "nemo_optim.integrations.lightning"
                 )
         return model, optimizers, lr_schedulers
 

@@ -144,9 +144,10 @@ class Zero2Strategy(DDPStrategy):
             raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
         optimizers: list[Any] = self.optimizers
         chunks = [chunk for number in numbers for chunk in sharded.own_chunks(optimizers[number], number)]
-        quantized = any(optimizers[number].state_format.is_quantized for number in numbers)
+        saved = [optimizers[number] for number in numbers]
+        version = 2 if any(o.state_format.is_quantized or o.oldest_format > 1 for o in saved) else 1
         folders.save(
-            (nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks, quantized
+            (nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks, version
         )
 
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:

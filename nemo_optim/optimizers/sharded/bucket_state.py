@@ -11,6 +11,7 @@ from nemo_optim.kernels.formats import StateFormat, length_of, range_of
 from nemo_optim.kernels.interface import Batch, StepDecision, Update
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS, convert_master
+from nemo_optim.optimizers.moments import MOMENTUM
 from nemo_optim.parallel.buckets import Bucket, Fragment
 from nemo_optim.parallel.gatherer import FlatWeights
 
@@ -24,7 +25,10 @@ def views_of(fragment: Fragment, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class BucketState:
-    """Holds this rank's slice of a bucket's state, as flat tensors whose addresses never change."""
+    """Holds this rank's slice of a bucket's state, as flat tensors whose addresses never change.
+
+    A sliced bucket has Adam's moments. One with an owner is a matrix, and has Muon's momentum.
+    """
 
     def __init__(self, bucket: Bucket, grads: Tensor, moments: StateFormat, master_key: str | None) -> None:
         self.bucket, self.master_key, self._device = bucket, master_key, grads.device
@@ -35,7 +39,8 @@ class BucketState:
         self.own_steps = [self.steps[rows[fragment.param]] for fragment in bucket.own]
         self.own_rows = {fragment.param: row for row, fragment in enumerate(bucket.own)}
         self._format = moments
-        dtypes = moments.dtypes() | ({master_key: MASTER_KEYS[master_key]} if master_key else {})
+        dtypes = moments.dtypes() if bucket.owner is None else {MOMENTUM.name: torch.float32}
+        dtypes |= {master_key: MASTER_KEYS[master_key]} if master_key else {}
         self._state = {name: self._blank(name, dtype) for name, dtype in dtypes.items()}
         self._views = [views_of(fragment, self._state) for fragment in bucket.own]
         self._other_form: dict[str, Tensor] = {}

@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
 from nemo_optim.diagnostics import name_of
 from nemo_optim.kernels.blocks import BLOCK
-from nemo_optim.kernels.formats import MOMENTS, Moment, length_of, shape_of
+from nemo_optim.kernels.formats import Moment, length_of, shape_of
 from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers import state_dicts
 from nemo_optim.optimizers.adam_base import AdamBase
 from nemo_optim.optimizers.base import StateShard
 from nemo_optim.optimizers.masters import MASTER_KEYS
-from nemo_optim.optimizers.moments import CONVERTED, copy_moment, reads_directly
+from nemo_optim.optimizers.moments import CONVERTED, copy_moment, moments_in, reads_directly
 from nemo_optim.parallel.model import group_rank
 
 Placeholder = dict[str, Any]
@@ -67,7 +67,7 @@ def load(optimizer: Optimizer, saved: Placeholder, folder: Path) -> None:
     direct, converted = [], False
     for shard in shards:
         prefix, tensors = f"{number}/{indices[shard.param]}", dict(shard.tensors)
-        for moment in MOMENTS:
+        for moment in moments_in(shard.tensors):
             if not reads_directly(keys.get(f"{prefix}/{moment.name}"), tensors.get(moment.name)):
                 converted |= _load_moment(folder, metadata, prefix, shard, moment)
                 tensors = {role: flat for role, flat in tensors.items() if role not in moment.all_keys}

@@ -26,7 +26,10 @@ class ShardedState:
         moments: StateFormat,
         masters: MasterPolicy,
         offload: float,
+        tensor_keys: tuple[str, ...],
     ) -> None:
+        self.tensor_keys = tensor_keys
+        """The keys that a parameter's tensors may have, in any format."""
         self.layout, self.masters = reducer.layout, masters
         self._reducer, self._kernels, self._moments, self._offload = reducer, kernels, moments, offload
         self.buckets: dict[Bucket, BucketState] = {}
@@ -110,8 +113,7 @@ class ShardedState:
     def update(
         self, weights: FlatWeights, groups: dict[Tensor, int], hyperparams: Tensor, decision: StepDecision
     ) -> None:
-        """Step the buckets on the device while the host steps the offloaded ones."""
-        groups = {param: groups[param] for param in self._reducer.find_used() & groups.keys()}
+        """Take Adam's step for the parameters in `groups`. The host steps the offloaded ones meanwhile."""
         self.started.update(param for param in self.layout.params if param in self.layout)
         batch, transfers = Batch.empty(), []
         if any(isinstance(state, HostBucketState) for state in self.buckets.values()):

@@ -18,7 +18,7 @@ from nemo_optim.optimizers.moments import copy_moments
 from nemo_optim.optimizers.sharded.state import ShardedState
 from nemo_optim.optimizers.state_dicts import SavedAdam, check_shape, check_version, pair_up, read_adam
 from nemo_optim.parallel.buckets import BucketLayout
-from nemo_optim.parallel.collectives import gather_flat
+from nemo_optim.parallel.collectives import gather_flat, gather_slices
 from nemo_optim.parallel.model import group_rank, group_size
 
 Entries = dict[Tensor, dict[str, Any]]
@@ -31,9 +31,9 @@ def save_full(state: ShardedState, keep: bool) -> Entries:
         bucket = shard.bucket
         steps = gather_flat(shard.steps, bucket.sharding, state.layout.device).view(bucket.sharding.size, -1)
         for name, flat in shard.tensors().items():
-            full = gather_flat(flat, bucket.sharding, state.layout.device)
+            full = gather_slices(flat, bucket, state.layout.device)
             for index, fragment in enumerate(bucket.fragments):
-                step = steps[fragment.start // bucket.width, index]  # from the rank where it begins
+                step = steps[bucket.first_rank_of(fragment), index]
                 if keep and step > 0:
                     entry = entries[fragment.param]
                     if name not in entry:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nemo_optim.kernels.formats import length_of, shape_of
 from nemo_optim.optimizers.sharded.state import ShardedState
-from nemo_optim.optimizers.state_dicts import TENSOR_KEYS
 from nemo_optim.torch_internals import without_subclass_overrides
 
 _CANNOT_MOVE = "Sharded state cannot be copied, moved or put back. Use state_dict() and load_state_dict()"
@@ -92,7 +91,7 @@ class ParamState(MutableMapping[str, Any]):
         if isinstance(value, ShardedValue):  # as after `entry[key] = entry[key].to(device)`
             if value.key != key or not value.entry.is_current_for(self.param):
                 raise ValueError(_CANNOT_MOVE)
-        elif key not in ("step", *TENSOR_KEYS):
+        elif key not in ("step", *self._state.tensor_keys):
             self._state.extras.setdefault(self.param, {})[key] = value
         elif key not in self._state.dtypes_of(self.param):
             raise ValueError(

@@ -12,8 +12,8 @@ from nemo_optim.training.data.raw_corpus import is_raw
 from nemo_optim.training.errors import ConfigError
 from nemo_optim.training.launch.console import warn
 
-_SAME_STATE = {"megatron_fused_adam", "distributed_fused_adam"}
-"""The optimizers that can resume from each other's checkpoints, at any layout."""
+_SAME_STATE = ({"megatron_fused_adam", "distributed_fused_adam"}, {"muon"})
+"""The sets of optimizers that can resume from each other's checkpoints, at any layout."""
 _FIXED = (
     *("model.num_layers", "model.hidden_size", "model.num_attention_heads", "model.seq_length"),
     *("model.init_method_std", "model.use_scaled_init_method"),
@@ -35,7 +35,7 @@ def check_compatible(
     """Raise `ConfigError` if this run cannot resume from a checkpoint. Else list the changed settings."""
     old, new = flatten(manifest["config"]), flatten(asdict(config))
     old = flatten(asdict(Config())) | old  # a setting that is newer than the checkpoint
-    ours = {old["optim.name"], new["optim.name"]} <= _SAME_STATE
+    ours = any({old["optim.name"], new["optim.name"]} <= family for family in _SAME_STATE)
     if ours:  # Release 0.1.0's fused Adam had no such key.
         old, new = ({"optim.dtype": "fp32"} | settings for settings in (old, new))
     fixed = list(_FIXED)

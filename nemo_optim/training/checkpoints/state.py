@@ -16,11 +16,12 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import Metadata
 
 from nemo_optim.checkpoint.dcp import Chunk, read_chunks, read_metadata
-from nemo_optim.kernels.formats import MOMENTS, SCALE_KEYS
+from nemo_optim.kernels.formats import SCALE_KEYS
 from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
 from nemo_optim.optimizers.mixed_precision import MixedPrecisionOptimizer
-from nemo_optim.optimizers.moments import CONVERTED, reads_directly
+from nemo_optim.optimizers.moments import CONVERTED, moments_in, reads_directly
 from nemo_optim.parallel.agreement import all_gather
+from nemo_optim.parallel.balance import balance
 from nemo_optim.parallel.model import ModelParallelism, group_rank, group_size
 from nemo_optim.scaling.grad_scaler import GradScaler
 from nemo_optim.training.checkpoints.moments import load_moment, scale_chunks
@@ -96,7 +97,7 @@ def restore(state: TrainState, folder: Path, manifest: dict[str, Any]) -> None:
         spec, direct = specs[shard.param], shard.tensors.keys() & roles & MASTER_KEYS.keys()
         if shard.step is not None:
             chunks.append(Chunk.of_tensor(f"step/{spec.name}", shard.step))
-            for moment in MOMENTS:
+            for moment in moments_in(shard.tensors):
                 if reads_directly(
                     metadata.state_dict_metadata.get(f"{moment.name}/{spec.name}"),
                     shard.tensors.get(moment.name),
@@ -138,14 +139,10 @@ def _check_architecture(state: TrainState, folder: Path, manifest: dict[str, Any
 
 
 def _assign_to_rank(sizes: dict[_T, int], group: ProcessGroup | None) -> list[_T]:
-    """Pick this rank's items, by giving each in turn to the rank with the smallest total so far."""
-    loads, own = [0] * group_size(group), []
-    for item in sorted(sizes, key=lambda item: -sizes[item]):
-        rank = loads.index(min(loads))
-        loads[rank] += sizes[item]
-        if rank == group_rank(group):
-            own.append(item)
-    return own
+    """Pick this rank's items, so that all ranks get about the same total size."""
+    return [
+        item for item, rank in balance(sizes, [0] * group_size(group)).items() if rank == group_rank(group)
+    ]
 
 
 def _third_party_key() -> str:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_optim.optimizers.adam_base import AdamBase
+from nemo_optim.optimizers.distributed_muon import DistributedMuon
 from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.resume import ResumePoint
 from nemo_optim.training.config.layout import describe_split
@@ -50,8 +51,11 @@ def describe_run(state: TrainState, reduces_per_step: bool) -> list[tuple[str, s
     clip = f"gradients clipped at {optimizer.max_norm:g}" if optimizer.max_norm else "no clipping"
     scale = "" if state.scaler is None else f", loss scale from {state.scaler.get_scale():g}"
     origin = f"{shape.init_from}, " if shape.init_from else ""
+    iteration = ""
+    if isinstance(optimizer, DistributedMuon):
+        iteration = f", Newton-Schulz in {DTYPE_NAMES[optimizer.ns_dtype]}"
     rows = {
-        "optimizer": f"{state.config.optim['name']}, {clip}",
+        "optimizer": f"{state.config.optim['name']}{iteration}, {clip}",
         "state": _describe_state(state),
         "backend": f"{optimizer.backend} on {where}",
         "layout": _describe_layout(shape, reduces_per_step),
@@ -70,9 +74,11 @@ def _describe_state(state: TrainState) -> str:
         masters = "" if dtype == torch.float32 else ", and 4 bytes of master per parameter"
         return f"{state.config.optim['name']}'s own{masters}"
     names = dict.fromkeys(DTYPE_NAMES.get(moment, "uint8") for moment in optimizer.state_format)
-    size = optimizer.state_bytes(dtype)
+    size, ranks = optimizer.state_bytes(dtype), getattr(optimizer, "distributed_size", 1)
+    if isinstance(optimizer, DistributedMuon):  # which has one fp32 moment fewer
+        text = f"fp32 moments, {size - 4:g} bytes of state per parameter under Muon and {size:g} under Adam"
+        return text + (f", divided among {ranks} ranks" if ranks > 1 else "")
     text = f"{' and '.join(names)} moments, {size:g} bytes of state per parameter"
-    ranks = getattr(optimizer, "distributed_size", 1)
     return text + (f", {size / ranks:.3g} on each of {ranks} ranks" if ranks > 1 else "")
 
 

@@ -1,0 +1,46 @@
+"""Orthogonalizes a batch of matrices with Muon's Newton-Schulz iteration."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_TINY = torch.finfo(torch.float32).tiny
+_STEPS_PER_GRAM = 2
+"""The error grows about tenfold with each step that shares a Gram matrix."""
+
+
+def orthogonalize(matrices: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+    """Move all singular values of each matrix toward 1, in the dtype of the batch, which is overwritten.
+
+    A step turns X into (a + b A + c A A) X, where A is the Gram matrix X X^T. A tall X takes the same
+    polynomial of X^T X from the right, which is cheaper and needs no transposed copy.
+    """
+    # By rows first, since a CPU adds up a long norm one term at a time, and loses the later ones.
+    rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
+    x = matrices.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _TINY)))
+    short, long = sorted(x.shape[1:])
+    # Sharing saves 2 products with the long side and adds 3 small ones. It needs all of fp32's bits, which a
+    # GPU's products may not keep.
+    shares = x.is_cpu and x.dtype == torch.float32 and 2 * long > 3 * short
+    stride = _STEPS_PER_GRAM if shares else 1
+    for done in range(0, steps, stride):
+        x = _iterate(x, coefficients, min(stride, steps - done))
+    return x
+
+
+def _iterate(x: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:
+    """Take some steps from one Gram matrix. After a step by the polynomial P, the next one is P A P."""
+    (a, b, c), tall = coefficients, x.size(1) > x.size(2)
+    gram = x.mT @ x if tall else x @ x.mT
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    if steps == 1:  # Adding `a` to the diagonal would round its other terms away in bf16.
+        return torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    product = factor
+    for _ in range(steps - 1):
+        gram = factor @ gram @ factor.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor @ product
+    return x @ product.mT if tall else product @ x

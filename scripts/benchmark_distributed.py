@@ -35,7 +35,6 @@ from scripts.recipes import DTYPES, MAX_NORM, MODELS, SETTINGS, torch_best, torc
 
 Step = Callable[[], object]
 Backward = Callable[[Module], None]
-WARM_UP = 3
 
 
 def build_gpt2(name: str) -> Module:
@@ -127,12 +126,12 @@ def time_steps(build: Callable[..., Step], dtype: str, args: argparse.Namespace)
     generator = torch.Generator().manual_seed(dist.get_rank())
     tokens = torch.randint(MODELS[args.model][0][0], (1, args.tokens + 1), generator=generator)
     step, samples = build(build_gpt2(args.model), dtype, partial(language_loss, tokens)), []
-    for _ in range(WARM_UP + args.rounds):
+    for _ in range(args.warmup + args.rounds):
         start, faults = time.perf_counter(), page_faults()
         step()
         dist.barrier()
         samples.append((time.perf_counter() - start, page_faults() - faults))
-    return samples[WARM_UP:]
+    return samples[args.warmup :]
 
 
 def page_faults() -> int:
@@ -214,6 +213,7 @@ def main() -> None:
     )
     parser.add_argument("--tokens", type=int, default=16, help="per rank and step")
     parser.add_argument("--rounds", type=int, default=7, help="timed steps in each run")
+    parser.add_argument("--warmup", type=int, default=3, help="steps before those")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contender")
     args = parser.parse_args()
     print(describe("cpu"), flush=True)

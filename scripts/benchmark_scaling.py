@@ -1,6 +1,6 @@
-"""The host's work in one step of the distributed Adam, by world size, on torch's fake process group.
+"""The host's work in one step of a sharded optimizer, by world size, on torch's fake process group.
 
-python -m scripts.benchmark_scaling [--ranks 8 64 512 1024] [--micro-batches 1]
+python -m scripts.benchmark_scaling [--ranks 8 64 512 1024] [--micro-batches 1] [--muon]
 
 The fake group takes the route of NCCL and moves no data. The model has the tensors and the number of buckets
 of Llama 7B, but each matrix and each bucket is 1,024 times smaller, so that the time is the host's.
@@ -20,13 +20,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_optim import DistributedFusedAdam
+from nemo_optim import DistributedFusedAdam, DistributedMuon
 from nemo_optim.parallel import collectives
 from scripts.measuring import describe
 
 _WIDTH, _INNER, _VOCABULARY = 4096 // 32, 11008 // 32, 32000 // 32
 _LAYER = [(_WIDTH,), *[(_WIDTH, _WIDTH)] * 4, (_WIDTH,), *[(_INNER, _WIDTH)] * 3]
-SHAPES = [(_VOCABULARY, _WIDTH), *_LAYER * 32, (_WIDTH,), (_VOCABULARY, _WIDTH)]
+_AROUND = [(_VOCABULARY, _WIDTH)], [(_WIDTH,), (_VOCABULARY, _WIDTH)]
 
 
 class Operations(TorchDispatchMode):
@@ -59,10 +59,20 @@ def fake_world(size: int, rank: int = 0) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def build_step(micro_batches: int = 1, **options: Any) -> Callable[[], None]:
+def build_step(
+    micro_batches: int = 1, muon: bool = False, layers: int = 32, **options: Any
+) -> Callable[[], None]:
     """A step whose backward passes do nothing but give each parameter a gradient."""
-    params = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in SHAPES]
-    optimizer = DistributedFusedAdam(params, max_norm=1.0, bucket_cap_mb=100 / 1024, **options)
+    shapes = [*_AROUND[0], *_LAYER * layers, *_AROUND[1]]
+    params = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    options |= {"max_norm": 1.0, "bucket_cap_mb": 100 / 1024}
+    if muon:
+        hidden = [param for param in params if param.dim() == 2 and len(param) != _VOCABULARY]
+        others = [param for param in params if param.dim() != 2 or len(param) == _VOCABULARY]
+        groups = [{"params": hidden, "use_muon": True}, {"params": others, "use_muon": False}]
+        optimizer = DistributedMuon(groups, **options)
+    else:
+        optimizer = DistributedFusedAdam(params, **options)
 
     def step() -> None:
         for left in reversed(range(micro_batches)):
@@ -94,7 +104,7 @@ def time_step(step: Callable[[], None]) -> tuple[float, float]:
 
         return call
 
-    names = ("_reduce_scatter", "_all_gather")
+    names = ("_reduce_scatter", "_all_gather", "_reduce", "_broadcast")
     with patch.multiple(collectives, **{name: timed(getattr(collectives, name)) for name in names}):
         start = time.perf_counter()
         step()
@@ -106,11 +116,12 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512, 1024])
     parser.add_argument("--micro-batches", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--muon", action="store_true", help="its time includes this rank's matrix products")
     args = parser.parse_args()
     print(f"{describe('cpu')}\n{'ranks':>6}{'operations':>12}{'collectives':>13}{'host ms':>9}{'fake ms':>9}")
     for size in args.ranks:
         with fake_world(size):
-            step = build_step(args.micro_batches)
+            step = build_step(args.micro_batches, args.muon)
             counted = count_operations(step)
             samples = [time_step(step) for _ in range(args.rounds)]
         host, fake = (1e3 * statistics.median(column) for column in zip(*samples, strict=True))

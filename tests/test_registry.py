@@ -17,7 +17,7 @@ from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS, get_optimizer, pars
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError
 
-from nemo_optim import DistributedFusedAdam, MegatronFusedAdam, register
+from nemo_optim import DistributedFusedAdam, DistributedMuon, MegatronFusedAdam, register
 from nemo_optim.registry import OPTIMIZERS
 
 
@@ -36,20 +36,20 @@ def test_builds_from_parameters_and_a_learning_rate_after_repeated_registration(
     register()
     assert {**before, **OPTIMIZERS} == AVAILABLE_OPTIMIZERS
     weight = torch.ones(3, requires_grad=True)
-    optimizer = get_optimizer(name)([weight], lr=0.1)
+    optimizer = get_optimizer(name)([weight], lr=0.1, weight_decay=0.0)
     weight.sum().backward()
     optimizer.step()
     torch.testing.assert_close(weight, torch.full((3,), 0.9))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_earlier_holder_of_the_name_moves_to_the_apex_prefix(name):
+def test_an_earlier_holder_of_the_name_moves_to_a_prefix(name):
     # What NeMo does on import where apex is installed, with a class that needs no CUDA.
     AVAILABLE_OPTIMIZERS[name] = torch.optim.NAdam
     register()
     register()
     assert get_optimizer(name).func is OPTIMIZERS[name]
-    assert get_optimizer(f"apex_{name}").func is torch.optim.NAdam
+    assert get_optimizer("other_muon" if name == "muon" else f"apex_{name}").func is torch.optim.NAdam
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -127,6 +127,23 @@ def test_model_pt_trains_and_resumes_with_the_stable_diffusion_block(tmp_path):
 
     fit(block, 4).trainer.save_checkpoint(tmp_path / "half.ckpt")
     resumed = fit(block, 8, resume=tmp_path / "half.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:You passed in a `val_dataloader`")
+@pytest.mark.filterwarnings("ignore:use_muon is not set")
+def test_model_pt_trains_and_resumes_with_a_muon_block(tmp_path):
+    register()
+    block = {"name": "muon", "lr": 0.05, "momentum": 0.9, "betas": [0.9, 0.95], "max_norm": 0.25}
+    block["ns_coefficients"] = [3.4445, -4.775, 2.0315]
+    with pytest.warns(UserWarning, match=r"go to Muon: 1 of \(2, 4\)"):
+        ours = fit(block, 4)
+    fit(block, 2).trainer.save_checkpoint(tmp_path / "half.ckpt")
+    resumed = fit(block, 4, resume=tmp_path / "half.ckpt")
+    assert type(ours._optimizer) is DistributedMuon
+    state = torch.load(tmp_path / "half.ckpt", weights_only=False)["optimizer_states"][0]["state"]
+    assert ["momentum_buffer" in entry for entry in state.values()] == [True, False]
+    assert (ours.layer.bias - Regression(ours.cfg, None).layer.bias).min() > 0.1
     torch.testing.assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
 
 

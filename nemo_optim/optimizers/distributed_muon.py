@@ -151,11 +151,6 @@ class DistributedMuon(DistributedFusedAdam):
         for key in unused:
             self.grads.warn_once(f"{key} has no effect in a group with use_muon={group['use_muon']}.")
 
-    def _adopt_new_params(self) -> None:
-        with naming_errors(self):
-            self._find_specs()
-        super()._adopt_new_params()
-
     def _find_specs(self) -> dict[Tensor, MatrixSpec]:
         model, data = self.grads.parallelism, self.process_group
         return {
@@ -167,7 +162,8 @@ class DistributedMuon(DistributedFusedAdam):
         }
 
     def _unsliced_costs(self) -> dict[Tensor, int]:
-        return {param: spec.cost for param, spec in self._find_specs().items()}
+        with naming_errors(self):
+            return {param: spec.cost for param, spec in self._find_specs().items()}
 
     def before_step(self) -> None:
         if is_capturing(self.device):

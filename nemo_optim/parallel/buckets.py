@@ -157,7 +157,10 @@ class BucketLayout:
         """
         listed, known = self.listed(), set(self.params)
         if new := [p for p in listed if p not in known and not is_lazy(p) and not p.is_meta]:
-            signature = [(tuple(p.shape), p.dtype, p.requires_grad, keeps_full_gradient(p)) for p in new]
+            costs = self._unsliced()
+            signature = [
+                (tuple(p.shape), p.dtype, p.requires_grad, keeps_full_gradient(p), costs.get(p)) for p in new
+            ]
             self.data.check_same_on_all_ranks(signature, new[0].device)
             self.data.broadcast(new)
         self._keep(listed, known.union(new))

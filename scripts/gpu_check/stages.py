@@ -28,6 +28,7 @@ STAGES = [
     Stage("tests", f"{__package__}.suite:gpu_tests", 450, "the other tests marked gpu"),
     Stage("megatron", f"{__package__}.megatron_step:against_stock", 300, "the step against megatron-core's"),
     Stage("moments", f"{__package__}.moments:moments", 240, "bf16 and 8-bit moments: bits and speed"),
+    Stage("muon", f"{__package__}.muon:muon", 300, "Muon against the CPU's, and its speed against torch's"),
     Stage("sweep", f"{__package__}.sweep:sweep", 420, "block sizes, warps and the register limit"),
     Stage("train-fp16", f"{__package__}.train:fp16", 420, "train.py in fp16: stop, resume and speed"),
     Stage("compiled", f"{__package__}.benchmark:compiled", 300, "the step against torch.compile"),

@@ -27,6 +27,7 @@ EXPECTED = {
     "sweep": ["The best settings", "'maxnreg'"],
     "train-fp16": ["trainer.precision=16", *TRAINING],
     "moments": ["uint8 moments have the CPU's bits", "of copy bandwidth with uint8 moments"],
+    "muon": ["iterating in fp32: within", "iterating in bf16: within", "as fast as torch's Muon"],
     "compiled": ["torch-compiled"],
 }
 

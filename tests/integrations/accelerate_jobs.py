@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nemo_optim import DistributedFusedAdam, MegatronFusedAdam, MixedPrecisionOptimizer
 from nemo_optim.integrations.accelerate import AcceleratedOptimizer
+from tests.support.muon import by_shape, muon
 from tests.support.replicas import TINY_BUCKETS, world
 
 KINDS = ["fused", "distributed", "torch"]
@@ -92,6 +93,8 @@ def build(kind, params, data_group=None, **options):
         return DistributedFusedAdam(
             params, process_group=data_group, bucket_cap_mb=TINY_BUCKETS, **ADAM | options
         )
+    if kind == "muon":
+        return muon(by_shape(params), process_group=data_group, **options)
     if kind == "fused":
         return MegatronFusedAdam(params, **ADAM | options)
     adamw = torch.optim.AdamW(params, **ADAM)

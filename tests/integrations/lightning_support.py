@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from nemo_optim import DistributedFusedAdam, GradScaler, MegatronFusedAdam
 from nemo_optim.integrations.lightning import FusedPrecision, Zero2Strategy
+from tests.support.muon import by_shape, muon
 
 PRECISIONS = ["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]
 ADAM = {"lr": 0.01, "weight_decay": 0.1}
@@ -79,7 +80,10 @@ class Model(pl.LightningModule):
     test_step = validation_step
 
     def configure_optimizers(self):
-        optimizer = OPTIMIZERS[self.kind](self.parameters(), **self.options)
+        if self.kind == "muon":
+            optimizer = muon(by_shape(self.parameters()), **ADAM, **self.options)
+        else:
+            optimizer = OPTIMIZERS[self.kind](self.parameters(), **self.options)
         return [optimizer], [{"scheduler": halving(optimizer), "interval": self.interval}]
 
     def on_train_batch_start(self, batch, index):

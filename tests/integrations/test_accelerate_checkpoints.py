@@ -45,6 +45,10 @@ def test_a_resume_is_exact(ranks, tmp_path, kind, size, tensor_size, dtype):
     ranks.run(size, resume, kind, tensor_size, dtype, tmp_path)
 
 
+def test_a_resume_with_muon_is_exact(ranks, tmp_path):
+    ranks.run(2, resume, "muon", 1, torch.float16, tmp_path)
+
+
 @launched()
 def save(kind, tensor_size, folder):
     job = Job(kind, make_groups(tensor_size)).epoch()

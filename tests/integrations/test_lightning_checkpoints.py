@@ -38,9 +38,9 @@ def fit(epochs, ckpt_path=None, precision="bf16-true", model=None, strategy="zer
 
 
 @tidy()
-def resume(path, precision, strategy, options):
+def resume(path, precision, strategy, options, kind="sharded"):
     def run(*args):
-        return fit(*args, precision=precision, model=Model("sharded", **options), strategy=strategy)
+        return fit(*args, precision=precision, model=Model(kind, **options), strategy=strategy)
 
     half = run(1)
     half.save_checkpoint(path)
@@ -302,6 +302,16 @@ def load_as_fp32(path):
 def test_8_bit_moments_resume_exactly(ranks, tmp_path):
     ranks.run(2, resume, tmp_path / "half.ckpt", "bf16-true", "zero2", {"dtype": "uint8"})
     assert torch.load(tmp_path / "half.ckpt/lightning.pt")["nemo_optim_shards"]["format_version"] == 2
+
+
+def test_muon_resumes_exactly_and_loads_at_any_size(ranks, tmp_path):
+    path, file = tmp_path / "half.ckpt", tmp_path / "whole.ckpt"
+    half, _ = ranks.run(2, resume, path, "bf16-true", "zero2", {}, "muon")
+    assert ["momentum_buffer" in entry for entry in half["state"][0].values()] == [True, True, False, False]
+    assert torch.load(path / "lightning.pt")["nemo_optim_shards"]["format_version"] == 2
+    same(ranks.run(1, load, path, "bf16-true", "muon"), [half])
+    consolidate_checkpoint(path, file)
+    same(load(file, "bf16-true", "muon", None), half)
 
 
 def test_format_2_loads_at_any_size_and_dtype(ranks, tmp_path):

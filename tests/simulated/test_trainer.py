@@ -28,6 +28,7 @@ SETTINGS = (
     f"checkpoint.every_n_steps={SAVED_STEP}",
     "model.bias_activation_fusion=false",  # It rounds differently. The rehearsal of a Llama compares it.
 )
+MUON = ("optim=muon", "optim.ns_dtype=fp32")  # as on the CPU
 BF16 = ("trainer.precision=bf16",)
 # The first step overflows, and the scale then falls far enough.
 FP16 = ("trainer.precision=16", "scaler.init_scale=16777216", "scaler.backoff_factor=0.0009765625")
@@ -58,6 +59,7 @@ CASES = {
     "sharded-dp2-fp16-offload": Case(Layout(data=2), (*SHARDED, *FP16, *ACCUMULATING, *OFFLOADING), 11, 5),
     "sharded-tp2-sp-bf16-qwen": Case(Layout(tensor=2, sequence=True), (*SHARDED, *BF16, *QWEN), 5),
     "sharded-pp2-fp16": Case(Layout(pipeline=2), (*SHARDED, *FP16, *TWO_STAGES), 6),
+    "muon-dp2-fp16": Case(Layout(data=2), (*MUON, *FP16, *ACCUMULATING, *OVERLAPPING), 6),
 }
 
 

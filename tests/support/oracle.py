@@ -49,7 +49,10 @@ class Oracle:
             copy.grad = None if grad is None else grad.to("cpu", torch.float64) / scale
         self.norm = torch.nn.utils.clip_grad_norm_(self.copies.values(), self.max_norm or float("inf"))
         if self.norm.isfinite():
-            self.adam.step()
+            self.update()
+
+    def update(self):
+        self.adam.step()
 
     def adopt_weights(self, params):
         for param in params:
@@ -62,20 +65,24 @@ class Oracle:
         if not last.skipped:
             close(last.grad_norm, self.norm)
         saved = self.subject.state_dict()["state"]
-        for index, (param, copy) in enumerate(self.copies.items()):
-            state, expected = saved.get(index, {}), self.adam.state.get(copy)
-            if expected and (state or param.numel()):  # no slice holds a parameter without elements
-                assert float(state["step"]) == float(expected["step"])
-                close(state["exp_avg"], expected["exp_avg"])
-                close(state["exp_avg_sq"], expected["exp_avg_sq"])
-            else:
-                assert float(state.get("step", 0)) == 0
-            master = master_of(param, state)
-            close(master, copy)
-            half_ulp = (
-                torch.finfo(param.dtype).eps / 2 * master.abs().clamp(min=torch.finfo(param.dtype).tiny)
-            )
-            assert ((param.float() - master).abs() <= half_ulp).all()
+        for index, param in enumerate(self.copies):
+            self.check_param(param, saved.get(index, {}))
+
+    def check_param(self, param, state):
+        expected = self.adam.state.get(self.copies[param])
+        if expected and (state or param.numel()):  # no slice holds a parameter without elements
+            assert float(state["step"]) == float(expected["step"])
+            close(state["exp_avg"], expected["exp_avg"])
+            close(state["exp_avg_sq"], expected["exp_avg_sq"])
+        else:
+            assert float(state.get("step", 0)) == 0
+        close(master_of(param, state), self.copies[param])
+        self.check_rounding(param, state)
+
+    def check_rounding(self, param, state):
+        master = master_of(param, state)
+        half_ulp = torch.finfo(param.dtype).eps / 2 * master.abs().clamp(min=torch.finfo(param.dtype).tiny)
+        assert ((param.float() - master).abs() <= half_ulp).all()
 
 
 def close(actual, expected):

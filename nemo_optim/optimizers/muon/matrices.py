@@ -31,7 +31,7 @@ class MatrixSpec(NamedTuple):
     def cost(self) -> int:
         """The multiplications in one Newton-Schulz step of all its matrices."""
         length, width = self.global_shape[self.split_dim], self.global_shape[1 - self.split_dim]
-        sizes = self.split_sizes or (length,)
+        sizes = self.split_sizes or (1,)
         sides = (sorted((length // sum(sizes) * size, width)) for size in sizes)
         return sum(short * short * (2 * long + short) for short, long in sides)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 _TINY = torch.finfo(torch.float32).tiny
-_STEPS_PER_GRAM = 2
-"""The error grows about tenfold with each step that shares a Gram matrix."""
+_STEPS_PER_GRAM = 3
+"""Three steps from one Gram matrix double fp32's error. Five would multiply it by up to 40."""
 
 
 def orthogonalize(matrices: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:

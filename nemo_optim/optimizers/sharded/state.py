@@ -52,7 +52,7 @@ class ShardedState:
         for bucket in self.layout.buckets[len(self.buckets) :]:
             parts = bucket, self._reducer.slices[bucket], self._moments, self.masters.key(bucket.dtype)
             total += bucket.width
-            if on_host + bucket.width / 2 <= self._offload * total:
+            if self._offload and on_host + bucket.width / 2 <= self._offload * total:
                 self.buckets[bucket] = HostBucketState(*parts, self._kernels.backend)
                 on_host += bucket.width
             else:

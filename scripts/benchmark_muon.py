@@ -20,10 +20,10 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from nemo_optim import DistributedMuon
-from scripts.benchmark_distributed import Backward, Step, on_ranks, time_steps
 from scripts.measuring import describe, interleave
 from scripts.recipes import MAX_NORM, MODELS, SETTINGS, make_params
 
+Step = Callable[[], object]
 PEERS = ("torch-fp32", "torch")
 _EMBEDDINGS = 2
 """A GPT's first two parameters."""
@@ -70,13 +70,15 @@ def time_one_rank(
     return {name: seconds for name, (seconds, _) in interleave(steps, device, rounds, warmup).items()}
 
 
-def training_step(name: str, model: Module, dtype: str, backward: Backward) -> Step:
+def training_step(name: str, model: Module, dtype: str, backward: Callable[[Module], None]) -> Step:
     step = build_step(name, list(model.parameters()))
     wrapped = model if name == "ours" else DistributedDataParallel(model, gradient_as_bucket_view=True)
     return lambda: (backward(wrapped), step())
 
 
 def time_ranks(size: int, args: argparse.Namespace) -> dict[str, float]:
+    from scripts.benchmark_distributed import on_ranks, time_steps  # which cannot load on the simulated device
+
     samples: dict[str, list[float]] = {name: [] for name in ("ours", *args.peers)}
     for _ in range(args.repeats):  # in turns, so that all see the same machine
         for name, own in samples.items():

@@ -28,7 +28,8 @@ SETTINGS = (
     f"checkpoint.every_n_steps={SAVED_STEP}",
     "model.bias_activation_fusion=false",  # It rounds differently. The rehearsal of a Llama compares it.
 )
-MUON = ("optim=muon", "optim.ns_dtype=fp32")  # as on the CPU
+# With square matrices in fp32, the CPU takes the same products as a GPU.
+MUON = ("optim=muon", "optim.ns_dtype=fp32", "model.ffn_hidden_size=16")
 BF16 = ("trainer.precision=bf16",)
 # The first step overflows, and the scale then falls far enough.
 FP16 = ("trainer.precision=16", "scaler.init_scale=16777216", "scaler.backoff_factor=0.0009765625")

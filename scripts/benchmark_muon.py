@@ -77,7 +77,10 @@ def training_step(name: str, model: Module, dtype: str, backward: Callable[[Modu
 
 
 def time_ranks(size: int, args: argparse.Namespace) -> dict[str, float]:
-    from scripts.benchmark_distributed import on_ranks, time_steps  # which cannot load on the simulated device
+    from scripts.benchmark_distributed import (
+        on_ranks,
+        time_steps,
+    )  # which cannot load on the simulated device
 
     samples: dict[str, list[float]] = {name: [] for name in ("ours", *args.peers)}
     for _ in range(args.repeats):  # in turns, so that all see the same machine

@@ -143,10 +143,9 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         data.check_disjoint(parallelism)
         agreed = self.state_format, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
         data.check_same_on_all_ranks((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
-        listed, costs = partial(params_of, weakref.proxy(self)), weakref.WeakMethod(self._unsliced_costs)
-        self._layout = BucketLayout(
-            data, capacity, self.device, listed, lambda: (costs() or dict)(), self.state_format.block
-        )
+        weak = weakref.proxy(self)
+        listed, unsliced = partial(params_of, weak), partial(type(self).unsliced_costs, weak)
+        self._layout = BucketLayout(data, capacity, self.device, listed, unsliced, self.state_format.block)
         self._gatherer = WeightGatherer(lookahead)
         reducer = GradientReducer(
             self._layout,
@@ -155,10 +154,8 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
             overlap_grad_sync,
             self._gatherer.start_remaining,
         )
-        warn_once, self.grads = (
-            self.grads.warn_once,
-            ShardedGrads(self, max_norm, kernels, parallelism, reducer),
-        )
+        warn_once = self.grads.warn_once  # It may have warned of a group already.
+        self.grads = ShardedGrads(self, max_norm, kernels, parallelism, reducer)
         self.grads.warn_once = warn_once
         self._sharded = ShardedState(reducer, kernels, self.state_format, masters, offload, self._tensor_keys)
         self._adopt_new_params()
@@ -243,7 +240,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         """Step this rank's part of the parameters in `groups`, which gives each one's parameter group."""
         self._sharded.update(weights, groups, hyperparams, decision)
 
-    def _unsliced_costs(self) -> dict[Tensor, int]:
+    def unsliced_costs(self) -> dict[Tensor, int]:
         """Return the parameters that one rank must own whole, each with the cost of its update."""
         return {}
 

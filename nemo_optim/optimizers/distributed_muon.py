@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from nemo_optim.diagnostics import naming_errors
 from nemo_optim.kernels.checks import TensorError
 from nemo_optim.kernels.interface import StepDecision, is_capturing
+from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.distributed_adam import DistributedFusedAdam
 from nemo_optim.optimizers.dtypes import DType, read_ns_dtype
 from nemo_optim.optimizers.hyperparameters import check_amounts
@@ -81,6 +82,7 @@ class DistributedMuon(DistributedFusedAdam):
         self._muon_defaults = read_muon_settings(settings) | {"eps": eps}
         self._ns_dtype, self._rule = read_ns_dtype(ns_dtype), MuonRule(backend)
         self._specs: dict[Tensor, MatrixSpec] = {}
+        """Muon's parameters, as the latest step found them."""
         super().__init__(
             params,
             lr,
@@ -125,6 +127,7 @@ class DistributedMuon(DistributedFusedAdam):
             self.grads.warn_once(describe_guess(groups[0]))
 
     def _fill_in(self, group: dict[str, Any]) -> None:
+        """Give a Muon group Muon's defaults. torch then adds `self.defaults`, which are Adam's."""
         group.update(read_flags(use_muon=group["use_muon"]))
         if group["use_muon"]:
             settings = self.defaults | self._muon_defaults | group
@@ -161,7 +164,7 @@ class DistributedMuon(DistributedFusedAdam):
             if not is_lazy(param)
         }
 
-    def _unsliced_costs(self) -> dict[Tensor, int]:
+    def unsliced_costs(self) -> dict[Tensor, int]:
         with naming_errors(self):
             return {param: spec.cost for param, spec in self._find_specs().items()}
 
@@ -177,16 +180,20 @@ class DistributedMuon(DistributedFusedAdam):
                 read_muon_settings(group)
             self._warn_of_unused_keys(group)
         specs = self._find_specs()
-        for param, ((bucket, _), *_) in self._layout.places.items():
-            if (bucket.owner is not None) != (param in specs) and param in self._layout:
+        self._check_rules_unchanged(specs)
+        if list(specs.values()) != list(self._specs.values()):
+            self._check_tensor_ranks_agree(specs)
+        self._specs = specs
+
+    def _check_rules_unchanged(self, specs: dict[Tensor, MatrixSpec]) -> None:
+        owned = {bucket.params[0] for bucket in self._layout.buckets if bucket.owner is not None}
+        for param in params_of(self):
+            if param in self._layout and (param in owned) != (param in specs):
                 raise TensorError(
                     param,
                     "its use_muon has changed since its state was laid out. Change it back, or build a new "
                     "optimizer",
                 )
-        if list(specs.values()) != list(self._specs.values()):
-            self._check_tensor_ranks_agree(specs)
-        self._specs = specs
 
     def _check_tensor_ranks_agree(self, specs: dict[Tensor, MatrixSpec]) -> None:
         """Ranks that exchange shards must own the same matrices, or they would wait for each other."""

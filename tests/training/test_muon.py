@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.support.muon import orthogonalized
+from tests.support.muon import by_shape, muon, orthogonalized
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import (
     configure,
@@ -104,6 +105,24 @@ def test_a_checkpoint_resumes_exactly_and_moves_between_layouts(ranks, tmp_path,
         source, folder = newest(folder), tmp_path / str(layout)
         ranks.run(layout.size, save_again, configure(folder, layout, *recipe), source)
         assert_same(tensors(newest(folder)), saved)
+
+
+def step_an_expert():
+    from megatron.core import parallel_state
+
+    parallel_state.initialize_model_parallel(expert_tensor_parallel_size=2, create_gloo_process_groups=False)
+    grad, rank = torch.randn(6, 8), dist.get_rank()
+    shard, dense = torch.zeros(6, 4, requires_grad=True), torch.zeros(6, 8, requires_grad=True)
+    shard.allreduce, shard.tensor_model_parallel, shard.partition_dim = False, True, 1
+    optimizer = muon(by_shape([shard, dense]), lr=1.0)
+    shard.grad, dense.grad = grad.chunk(2, 1)[rank].clone(), grad.clone()
+    optimizer.step()
+    expected = -orthogonalized(grad.double(), optimizer.param_groups[0]).float()
+    torch.testing.assert_close([dense, shard], [expected, expected.chunk(2, 1)[rank]])
+
+
+def test_an_expert_is_whole_over_its_own_tensor_ranks(ranks):
+    ranks.run(2, step_an_expert)
 
 
 def resume_with_adam(config):

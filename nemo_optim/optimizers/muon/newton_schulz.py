@@ -20,13 +20,18 @@ def orthogonalize(matrices: Tensor, coefficients: Sequence[float], steps: int, e
     rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
     x = matrices.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _TINY)))
     short, long = sorted(x.shape[1:])
-    # Sharing saves 2 products with the long side and adds 3 small ones. It needs all of fp32's bits, which a
-    # GPU's products may not keep.
-    shares = x.is_cpu and x.dtype == torch.float32 and 2 * long > 3 * short
+    # Each step that shares a Gram matrix saves 2 products with the long side, and adds 3 with the short one.
+    shares = 2 * long > 3 * short and _multiplies_in_full_fp32(x)
     stride = _STEPS_PER_GRAM if shares else 1
     for done in range(0, steps, stride):
         x = _iterate(x, coefficients, min(stride, steps - done))
     return x
+
+
+def _multiplies_in_full_fp32(x: Tensor) -> bool:
+    """Whether products surely keep all of fp32's bits. torch can be told to use TF32 or bf16 in them."""
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return x.is_cpu and x.dtype == torch.float32 and precision in ("none", "ieee")
 
 
 def _iterate(x: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from nemo_optim import AccumulatingGradScaler, DistributedMuon, GradScaler
 from nemo_optim.optimizers import distributed_muon
-from nemo_optim.optimizers.muon import rule
+from nemo_optim.optimizers.muon import newton_schulz, rule
 from tests.support.muon import Job, MuonOracle, by_shape, mixed_params, muon
 from tests.support.oracle import close, master_of
 from tests.support.replicas import backward
@@ -103,6 +103,14 @@ def test_the_iteration_takes_the_dtype_that_is_fast_and_batches_equal_shapes(nat
     batches = [call.args[0] for call in spy.call_args_list]
     assert sorted(batch.shape for batch in batches) == [(1, 8, 8), (1, 24, 5), (2, 6, 20)]
     assert {batch.dtype for batch in batches} == {torch.bfloat16 if native else torch.float32}
+
+
+@pytest.mark.parametrize(("precision", "steps"), [("none", [3, 2]), ("bf16", [1] * 5)])
+def test_steps_share_a_gram_matrix_only_in_full_fp32(monkeypatch, precision, steps):
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", precision)
+    with patch.object(newton_schulz, "_iterate", wraps=newton_schulz._iterate) as spy:
+        newton_schulz.orthogonalize(torch.randn(1, 4, 16), (1.5, -0.5, 0.0), 5, 1e-7)
+    assert [call.args[2] for call in spy.call_args_list] == steps
 
 
 def test_neither_a_full_batch_nor_autocast_changes_the_result(monkeypatch):

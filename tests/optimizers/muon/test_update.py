@@ -69,7 +69,7 @@ def test_fused_matrices_are_orthogonalized_apart(shape, sizes, dim):
 @pytest.mark.parametrize("ns_dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "original"}], ids=str)
 def test_it_matches_torchs_muon_with_adamw_under_one_clip(ns_dtype, options):
-    """The bound is torch's own distance from float64, which its bf16 iteration causes. In bf16 we have as much."""
+    """The bound is the error of torch's bf16 iteration against float64. Ours in bf16 adds as much again."""
     params = CPU.params((16, 48), (16, 48), (48, 16), (24, 24), 30)
     start, copies = clones(params), clones(params)
     ours = DistributedMuon(by_shape(params), lr=0.02, max_norm=1.0, ns_dtype=ns_dtype, **options)
@@ -106,10 +106,13 @@ def test_the_iteration_takes_the_dtype_that_is_fast_and_batches_equal_shapes(nat
 
 
 @pytest.mark.parametrize(("precision", "steps"), [("none", [3, 2]), ("bf16", [1] * 5)])
-def test_steps_share_a_gram_matrix_only_in_full_fp32(monkeypatch, precision, steps):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", precision)
-    with patch.object(newton_schulz, "_iterate", wraps=newton_schulz._iterate) as spy:
-        newton_schulz.orthogonalize(torch.randn(1, 4, 16), (1.5, -0.5, 0.0), 5, 1e-7)
+def test_steps_share_a_gram_matrix_only_in_full_fp32(precision, steps):
+    torch.backends.mkldnn.matmul.fp32_precision = precision
+    try:
+        with patch.object(newton_schulz, "_iterate", wraps=newton_schulz._iterate) as spy:
+            newton_schulz.orthogonalize(torch.randn(1, 4, 16), (1.5, -0.5, 0.0), 5, 1e-7)
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
     assert [call.args[2] for call in spy.call_args_list] == steps
 
 

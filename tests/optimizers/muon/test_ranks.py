@@ -48,6 +48,23 @@ def test_data_parallel_ranks_follow_float64(ranks, size, messages, options):
     ranks.run(size, follow_float64, messages, options)
 
 
+def place_matrices_late():
+    params = CPU.params(*[(6, 20)] * 4, 9)
+    params[0].requires_grad_(False)
+    params[1].shared_embedding = True  # which, as a main_grad does, holds a gradient back until the step
+    job = Job(params, max_norm=1.0)
+    job.optimizer.grad_buffer_view(params[2])
+    job.run([0])
+    params[0].requires_grad_()
+    first, second = (backward(params, seed, uses=lambda rank, index: rank == index) for seed in (1, 2))
+    job.step({param: first[param] + second[param] for param in first} | {params[2]: torch.zeros(6, 20)})
+    return sum(shard.param.dim() == 2 for shard in job.optimizer.state_shards())
+
+
+def test_held_back_gradients_and_a_matrix_that_is_unfrozen_for_one_rank(ranks):
+    assert ranks.run(2, place_matrices_late) == [2, 2]
+
+
 def orthogonalized_here(shapes):
     job = Job(CPU.params(*shapes))
     with patch.object(rule, "orthogonalize", wraps=rule.orthogonalize) as spy:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_optim.training.checkpoints.store import read_manifest
 from tests.support.muon import by_shape, muon, orthogonalized
 from tests.support.targets import assert_same
 from tests.training.checkpoints.jobs import (
@@ -133,6 +134,7 @@ def resume_with_adam(config):
 def test_format_3_with_muon_goes_on_but_not_with_adam(ranks, tmp_path):
     recipe = (*FIXTURE_RECIPE, f"data.path='{write_text(tmp_path / 'text.txt')}'", "trainer.max_steps=5")
     folder = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    assert read_manifest(newest(folder))["format_version"] == 3
     ranks.run(1, resume_with_adam, configure(folder, Layout(), *recipe))
     assert "after step 3" in ranks.run(1, run_job, configure(folder, Layout(), *recipe, *MUON))[0][1]
     expected = [row["loss"] for row in metrics(FIXTURE)]

@@ -77,12 +77,6 @@ class WithoutEmbeddingSync:
         return False
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 SLOW_ON_CPU = {
     dtype
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))

@@ -15,11 +15,12 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from nemo_optim.parallel.agreement import all_reduce_max
+from nemo_optim.torch_internals import has_native_bf16
 from nemo_optim.training.config.architecture import Architecture
 from nemo_optim.training.config.schema import PRECISIONS, ModelConfig
 from nemo_optim.training.launch.environment import set_env
 from nemo_optim.training.models.activations import activation
-from nemo_optim.training.models.compat import WithoutEmbeddingSync, has_native_bf16
+from nemo_optim.training.models.compat import WithoutEmbeddingSync
 from nemo_optim.training.models.layers import CausalAttention, LayerNorm, RMSNorm
 from nemo_optim.training.models.linear import use_torch_linear
 from nemo_optim.training.models.loss import ChunkedLoss, Targets

@@ -128,7 +128,7 @@ def plot(root: Path, file: Path) -> None:
     by_lr.set(title="Final validation loss (crosses: other seeds)", xlabel="learning rate", xscale="log")
     by_lr.set_xticks(LEARNING_RATES, [f"{lr:g}" for lr in LEARNING_RATES])
     by_lr.minorticks_off()
-    title = f"Training loss over the last {_SMOOTHING} steps: mean and range of {len(SEEDS)} seeds"
+    title = f"Smoothed training loss: mean and range of {len(SEEDS)} seeds"
     by_step.set(title=title, xlabel="step", ylim=(1.4, 2.6))
     for axes in (by_lr, by_step):
         axes.legend(frameon=False)

@@ -144,7 +144,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         agreed = self.state_format, self.grad_sync_dtype, capacity, masters, lookahead, data.dense.size
         data.check_same_on_all_ranks((agreed, bool(average_grad_sync), bool(overlap_grad_sync)), self.device)
         weak = weakref.proxy(self)
-        listed, unsliced = partial(params_of, weak), partial(type(self).unsliced_costs, weak)
+        listed, unsliced = partial(params_of, weak), lambda: weak.unsliced_costs()
         self._layout = BucketLayout(data, capacity, self.device, listed, unsliced, self.state_format.block)
         self._gatherer = WeightGatherer(lookahead)
         reducer = GradientReducer(

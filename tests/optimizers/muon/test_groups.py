@@ -104,7 +104,7 @@ def test_a_bad_setting_is_refused_before_anything_changes(key, value):
     ("group", "options", "message"),
     [
         ({"params": [("conv", torch.ones(2, 2, 2))]}, {}, "'conv': Muon steps only matrices"),
-        ({"split_sizes": [2, 2]}, {}, r"parameter 0 of group 0.*add up to 4.*its 6 rows"),
+        ({"split_sizes": [2, 2]}, {}, r"^DistributedMuon .* 0 of group 0.*add up to 4.*its 6 rows"),
         ({"params": torch.ones(2, 2, dtype=torch.cfloat, requires_grad=True)}, {}, "complex64"),
         ({"use_muon": "false"}, {}, "use_muon must be True or False"),
         ({"use_muon": False, "eps": 1, "adam_eps": 2}, {}, "Give only one"),

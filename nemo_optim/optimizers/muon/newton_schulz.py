@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_TINY = torch.finfo(torch.float32).tiny
+_LEAST_EPS = 1e-15
+"""A smaller norm may have lost its squares to underflow. Dividing by it would make the iteration diverge."""
 _STEPS_PER_GRAM = 3
 """Three steps from one Gram matrix double fp32's error. Five would multiply it by up to 40."""
 
@@ -18,7 +19,7 @@ def orthogonalize(matrices: Tensor, coefficients: Sequence[float], steps: int, e
     """
     # By rows first, since a CPU adds up a long norm one term at a time, and loses the later ones.
     rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
-    x = matrices.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _TINY)))
+    x = matrices.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _LEAST_EPS)))
     short, long = sorted(x.shape[1:])
     # Each step that shares a Gram matrix saves 2 products with the long side, and adds 3 with the short one.
     shares = 2 * long > 3 * short and _multiplies_in_full_fp32(x)

@@ -166,6 +166,19 @@ def test_zero_and_large_fp16_gradients_stay_finite(value, options):
     assert job.params[0].isfinite().all()
 
 
+def step_on_a_faded_momentum(value, **options):
+    (param,) = CPU.params((8, 8))
+    optimizer = Job([param], **options).run([0]).optimizer
+    optimizer.state[param]["momentum_buffer"], param.grad = torch.full((8, 8), value), torch.zeros(8, 8)
+    optimizer.step()
+    return param, optimizer.state[param]["momentum_buffer"]
+
+
+def test_a_momentum_whose_squares_underflow_does_not_diverge_without_eps():
+    param, _ = step_on_a_faded_momentum(1e-24, eps=0.0)
+    assert param.isfinite().all()
+
+
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("max_norm", [1.0, 100.0])
 def test_the_loss_scale_is_removed_once(unscale, max_norm):

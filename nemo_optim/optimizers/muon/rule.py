@@ -21,6 +21,7 @@ from nemo_optim.parallel.tensor_shards import as_whole_matrices
 
 _HOST_BATCH, _DEVICE_BATCH = 1 << 20, 1 << 25
 """Elements orthogonalized at a time, unless one weight has more. This bounds the temporaries."""
+_FP32_TINY = torch.finfo(torch.float32).tiny
 
 
 class Operand(NamedTuple):
@@ -91,6 +92,8 @@ def _advance_momenta(
         if may_skip:
             grad.masked_fill_(decision.found_inf, 0)
         average = operand.state.tensors[MOMENTUM.name].lerp_(grad, weight)
+        # As in Adam's kernels: a decaying momentum would stay subnormal, which slows a CPU down.
+        torch.hardshrink(average, _FP32_TINY, out=average)
         if group["nesterov"]:
             grad.lerp_(average, momentum)
         else:

@@ -179,6 +179,12 @@ def test_a_momentum_whose_squares_underflow_does_not_diverge_without_eps():
     assert param.isfinite().all()
 
 
+@pytest.mark.parametrize(("value", "kept"), [(-2e-38, True), (1.2e-38, False), (-1e-44, False)])
+def test_a_subnormal_momentum_is_flushed_to_zero(value, kept):
+    _, momentum = step_on_a_faded_momentum(value)
+    assert bool(momentum.any()) == kept
+
+
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("max_norm", [1.0, 100.0])
 def test_the_loss_scale_is_removed_once(unscale, max_norm):

@@ -115,6 +115,7 @@ class DistributedMuon(DistributedFusedAdam):
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, not {type(param_group).__name__}")
         count, guesses = len(self.param_groups), param_group.get("use_muon") is None
+        given = {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
         groups = divide(param_group) if guesses else [param_group]
         try:
             for group in groups:
@@ -122,6 +123,10 @@ class DistributedMuon(DistributedFusedAdam):
                 super().add_param_group(group)
         except (ValueError, TypeError):
             del self.param_groups[count:]
+            # The caller may mend the group and add it again, so it must not keep one rule's defaults.
+            for key in param_group.keys() - {"params", "param_names"}:
+                del param_group[key]
+            param_group.update(given)
             raise
         if guesses and groups[0]["use_muon"]:
             self.grads.warn_once(describe_guess(groups[0]))

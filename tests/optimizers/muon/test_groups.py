@@ -119,6 +119,15 @@ def test_what_muon_cannot_take_is_refused_by_name(group, options, message):
         DistributedMuon([{"params": CPU.params((6, 4)), "use_muon": True} | group], **options)
 
 
+def test_a_refused_group_can_be_mended_and_added_again():
+    optimizer, group = muon(by_shape(CPU.params((3, 3)))), {"params": CPU.params(3), "use_muon": True}
+    with pytest.raises(ValueError, match="use_muon=False"):
+        optimizer.add_param_group(group)
+    group["use_muon"] = False
+    optimizer.add_param_group(group)
+    assert optimizer.param_groups[2]["eps"] == 1e-8
+
+
 def test_a_sparse_gradient_a_changed_rule_a_graph_and_a_copy_are_refused():
     job = Job(mixed_params()).run([0])
     optimizer, before = job.optimizer, snapshot(job.optimizer)

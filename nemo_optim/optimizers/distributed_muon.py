@@ -158,6 +158,8 @@ class DistributedMuon(DistributedFusedAdam):
             unused = [key for key in (*MUON_KEYS, "adam_eps") if key in group]
         for key in unused:
             self.grads.warn_once(f"{key} has no effect in a group with use_muon={group['use_muon']}.")
+        if "ns_dtype" in group:
+            self.grads.warn_once("ns_dtype has no effect in a group. Pass it to the optimizer.")
 
     def _find_specs(self) -> dict[Tensor, MatrixSpec]:
         model, data = self.grads.parallelism, self.process_group

@@ -70,6 +70,11 @@ def test_a_setting_of_the_other_rule_warns_once(use_muon, key, value, later):
     assert [str(w.message) for w in caught] == [f"{key} has no effect in a group with use_muon={use_muon}."]
 
 
+def test_a_groups_ns_dtype_warns():
+    with pytest.warns(UserWarning, match="ns_dtype has no effect in a group"):
+        DistributedMuon(by_shape(CPU.params((3, 3)), ns_dtype="bf16"))
+
+
 BAD = {
     "momentum": 1.0,
     "nesterov": "false",

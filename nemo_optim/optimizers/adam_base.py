@@ -18,6 +18,8 @@ from nemo_optim.optimizers.masters import MASTER_KEYS, MasterPolicy
 class AdamBase(ClippingOptimizer):
     state_format = StateFormat()
     """The dtypes of the moments. This default serves pickles from before there was a choice."""
+    has_muon = False
+    """Whether Muon steps the groups that have `use_muon=True`."""
     _masters: MasterPolicy
 
     def _add_groups(

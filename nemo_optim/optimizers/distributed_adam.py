@@ -273,7 +273,7 @@ class DistributedFusedAdam(ApexInterface, AdamBase):
         self.param_sync()
         self._adopt_new_params()
         saved = state_dicts.read_and_place(
-            state_dict, self.param_groups, self._layout, partial(name_of, self)
+            state_dict, self.param_groups, self._layout, partial(name_of, self), self.has_muon
         )
         if saved.has_masters and not self._sharded.masters.enabled:
             self.grads.warn_once("The state dict's master weights are dropped, because store_params=False.")

@@ -42,6 +42,7 @@ class DistributedMuon(DistributedFusedAdam):
         adam_eps: The `eps` of the Adam groups.
     """
 
+    has_muon = True
     oldest_format = FORMAT_VERSION
     _tensor_keys = (*TENSOR_KEYS, MOMENTUM.name)
     _for_fsdp = "Leave FSDP out, or use MegatronFusedAdam, which steps their shards with Adam"

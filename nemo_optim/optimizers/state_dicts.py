@@ -128,9 +128,11 @@ def check_shape(
         )
 
 
-def _check_same_rules(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> None:
+def _check_same_rules(
+    groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]], has_muon: bool
+) -> None:
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=False)):
-        if is_muon(saved) != is_muon(group):
+        if is_muon(saved) != is_muon(group) and (has_muon or is_muon(saved)):
             theirs, ours = ("Muon", "Adam") if is_muon(saved) else ("another rule", "Muon")
             raise ValueError(
                 f"Group {index} was saved by {theirs}, and here {ours} steps it. The state of one is of no "
@@ -138,16 +140,25 @@ def _check_same_rules(groups: list[dict[str, Any]], saved_groups: list[dict[str,
             )
 
 
-def read_settings(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    _check_same_rules(groups, saved_groups)
+def read_settings(
+    groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]], has_muon: bool
+) -> list[dict[str, Any]]:
+    """Check saved groups, and return the settings to load from each.
+
+    Args:
+        has_muon: Whether the optimizer can step with Muon. An Adam ignores Muon's keys in its groups.
+    """
+    _check_same_rules(groups, saved_groups, has_muon)
     result = []
     for group, saved in zip(groups, saved_groups, strict=True):
-        if is_muon(group):
+        if has_muon and is_muon(group):
             saved = {k: v for k, v in saved.items() if k not in ADAM_KEYS} | read_muon_settings(group | saved)
         elif "betas" not in saved or not {"amsgrad", "bias_correction"} & saved.keys():
             raise ValueError(f"A saved group has the keys {sorted(saved)}. It is not from an Adam optimizer")
         check_settings({**group, **saved})
         settings = deepcopy({k: v for k, v in saved.items() if k not in _NOT_SETTINGS | _TORCH_SWITCHES})
+        if has_muon:  # An Adam saves a use_muon that it has ignored.
+            settings.pop("use_muon", None)
         if "decoupled_weight_decay" in settings:
             settings["adam_w_mode"] = settings.pop("decoupled_weight_decay")
             settings["bias_correction"] = True
@@ -162,6 +173,7 @@ def read_adam(
     groups: list[dict[str, Any]],
     name: Callable[[Tensor], str],
     shard_sizes: dict[Tensor, int] | None = None,
+    has_muon: bool = False,
 ) -> SavedAdam:
     """Read our format, torch's Adam, AdamW and Muon, apex's FusedAdam, or its distributed Adam's format 2."""
     if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
@@ -172,9 +184,9 @@ def read_adam(
     entries, state, extras = dict(state_dict["state"]), {}, {}
     shared_step = entries.pop("step", None) if "format" in state_dict else entries.get("step")
     pairs = list(pair_up(groups, state_dict["param_groups"]))
-    _check_same_rules(groups, state_dict["param_groups"])
+    _check_same_rules(groups, state_dict["param_groups"], has_muon)
     for param, key, saved_group in pairs:
-        full_entry, muon = entries.pop(key, None) or {}, is_muon(saved_group)
+        full_entry, muon = entries.pop(key, None) or {}, has_muon and is_muon(saved_group)
         known = _KNOWN_KEYS | {MOMENTUM.name} if muon else _KNOWN_KEYS
         if extra := {k: v for k, v in full_entry.items() if k not in known}:
             extras[param] = {k: _copy_to(v, param.device) for k, v in extra.items()}
@@ -198,7 +210,8 @@ def read_adam(
             if role not in SCALE_KEYS:
                 check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
         state[param] = {"step": float(step)} | _own_shards(param, tensors, name)
-    return SavedAdam(read_settings(groups, state_dict["param_groups"]), state, extras, deepcopy(entries))
+    settings = read_settings(groups, state_dict["param_groups"], has_muon)
+    return SavedAdam(settings, state, extras, deepcopy(entries))
 
 
 def _check_one_form(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> None:

@@ -27,7 +27,9 @@ _MAX_STEPS = 99
 
 def is_muon(group: Mapping[str, Any]) -> bool:
     """Whether a group, live or saved, is Muon's. Those of `torch.optim.Muon` have no `use_muon`."""
-    return "ns_steps" in group and bool(group.get("use_muon", True))
+    return {"ns_steps", "ns_coefficients", "adjust_lr_fn"} <= group.keys() and bool(
+        group.get("use_muon", True)
+    )
 
 
 def read_muon_settings(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def load(optimizer: Optimizer, saved: Placeholder, folder: Path) -> None:
         state_dicts.check_shape(param, "weight", saved[SHARDED]["shapes"][index], partial(name_of, optimizer))
         if f"{number}/{index}/step" in keys:
             forms[param] = next((form for form in MASTER_KEYS if f"{number}/{index}/{form}" in keys), None)
-    settings = state_dicts.read_settings(optimizer.param_groups, saved["param_groups"])
+    settings = state_dicts.read_settings(optimizer.param_groups, saved["param_groups"], optimizer.has_muon)
     shards = optimizer.state_shards_to_load(forms)
     if any(forms[shard.param] not in (None, *shard.tensors) for shard in shards):
         optimizer.grads.warn_once(

@@ -84,6 +84,7 @@ def read_and_place(
     groups: list[dict[str, Any]],
     layout: BucketLayout,
     name: Callable[[Tensor], str],
+    has_muon: bool,
 ) -> SavedAdam:
     """Check a state dict, and assign its parameters to buckets. If it does not fit, nothing changes."""
     sizes, trial = None, layout.copy()
@@ -92,7 +93,7 @@ def read_and_place(
         _check_regular(layout)
         list(pair_up(groups, state_dict["param_groups"]))
         sizes = _place_as_saved(trial, state_dict["shard"], name)
-    saved = read_adam(state_dict, groups, name, sizes)
+    saved = read_adam(state_dict, groups, name, sizes, has_muon)
     if waiting := saved.state.keys() - set(layout.params):
         raise ValueError(f"{name(waiting.pop())} has no storage yet. Load the model's weights first")
     trial.place([p for p in reversed(layout.params) if p in saved.state or p.requires_grad])

@@ -126,12 +126,26 @@ def test_state_of_another_rule_or_shape_changes_nothing():
     assert job.optimizer.param_groups[0]["lr"] == 0.1
 
 
-def test_an_adam_still_ignores_use_muon_in_its_groups():
-    adam = MegatronFusedAdam(by_shape(params := mixed_params()))
+@pytest.mark.parametrize("kind", [MegatronFusedAdam, DistributedFusedAdam])
+@pytest.mark.parametrize("filled_in", [False, True])
+def test_an_adam_still_ignores_muons_keys_in_its_groups(kind, filled_in):
+    groups = by_shape(params := mixed_params(), ns_steps=5)
+    if filled_in:
+        torch.optim.Muon(groups[:1])  # writes its defaults into the group
+    adam = kind(groups)
     run(adam, params, [0])
     adam.load_state_dict(saved := copy.deepcopy(adam.state_dict()))
     assert saved["format_version"] == 1
     assert_same(adam.state_dict()["state"], saved["state"])
+
+
+def test_a_use_muon_that_an_adam_ignored_is_not_loaded():
+    adam = MegatronFusedAdam(by_shape(params := mixed_params()))
+    run(adam, params, [0])
+    ours = muon(by_shape(copies := clones(params), use_muon=False))
+    ours.load_state_dict(adam.state_dict())
+    run(adam, params, [1]), run(ours, copies, [1])
+    torch.testing.assert_close(copies, params)
 
 
 def load_the_fixture():

@@ -22,7 +22,7 @@ from nemo_optim.optimizers.muon.matrices import MatrixSpec, check_matrix, matrix
 from nemo_optim.optimizers.muon.rule import MuonRule, Operand
 from nemo_optim.optimizers.muon.settings import ADAM_KEYS, MUON_KEYS, read_muon_settings
 from nemo_optim.optimizers.sharded.options import read_flags
-from nemo_optim.optimizers.state_dicts import FORMAT_VERSION, TENSOR_KEYS
+from nemo_optim.optimizers.state_dicts import TENSOR_KEYS
 from nemo_optim.parallel.agreement import is_same_on_all_ranks
 from nemo_optim.parallel.gatherer import FlatWeights
 from nemo_optim.parallel.model import is_expert
@@ -43,7 +43,7 @@ class DistributedMuon(DistributedFusedAdam):
     """
 
     has_muon = True
-    oldest_format = FORMAT_VERSION
+    oldest_format = 2
     _tensor_keys = (*TENSOR_KEYS, MOMENTUM.name)
     _for_fsdp = "Leave FSDP out, or use MegatronFusedAdam, which steps their shards with Adam"
 

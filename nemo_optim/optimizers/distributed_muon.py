@@ -211,10 +211,10 @@ class DistributedMuon(DistributedFusedAdam):
                 for param, spec in specs.items()
                 if is_expert(param) == expert
             ]
-            if not is_same_on_all_ranks(signature, self.device, ranks):
+            if not is_same_on_all_ranks((signature, self.ns_dtype), self.device, ranks):
                 raise ValueError(
                     "The tensor-parallel ranks passed different matrices to Muon. Their order, shapes, "
-                    "partition_dim, split_sizes and requires_grad must agree"
+                    "partition_dim, split_sizes and requires_grad must agree, and so must ns_dtype"
                 )
 
     def _update(

@@ -31,7 +31,7 @@ from nemo_optim.optimizers.masters import (
 )
 from nemo_optim.optimizers.moments import CONVERTED, copy_moments, fit_moments, has_format, zero_moments
 from nemo_optim.optimizers.sharded.options import read_flags
-from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state, read_adam
+from nemo_optim.optimizers.state_dicts import TENSOR_KEYS, index_state, read_state_dict
 from nemo_optim.parallel.model import ModelParallelism
 from nemo_optim.torch_internals import local_tensor, local_tensors, sharded_like
 
@@ -209,7 +209,7 @@ class MegatronFusedAdam(AdamBase):
         return saved if saved["state"] else saved | {"new_optimizer_has_no_state_to_load_into": True}
 
     def load_state(self, state_dict: dict[str, Any]) -> None:
-        saved = read_adam(state_dict, self.param_groups, partial(name_of, self))
+        saved = read_state_dict(state_dict, self.param_groups, partial(name_of, self))
         if saved.has_masters and not self._masters.enabled:
             self.grads.warn_once("The state dict's master weights are dropped, because master_weights=False.")
         self.load_groups(saved.settings)

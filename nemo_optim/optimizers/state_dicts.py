@@ -42,7 +42,7 @@ _ADAM_SAVES = "an Adam optimizer, which saves exp_avg, exp_avg_sq and a step"
 _MUON_SAVES = "Muon, which saves a momentum_buffer"
 
 
-class SavedAdam(NamedTuple):
+class SavedState(NamedTuple):
     settings: list[dict[str, Any]]
     """What to set in each parameter group."""
     state: dict[Tensor, dict[str, Any]]
@@ -168,13 +168,13 @@ def read_settings(
     return result
 
 
-def read_adam(
+def read_state_dict(
     state_dict: dict[str, Any],
     groups: list[dict[str, Any]],
     name: Callable[[Tensor], str],
     shard_sizes: dict[Tensor, int] | None = None,
     has_muon: bool = False,
-) -> SavedAdam:
+) -> SavedState:
     """Read our format, torch's Adam, AdamW and Muon, apex's FusedAdam, or its distributed Adam's format 2."""
     if state_dict.get("format", 2) != 2 or "gathered_states" in state_dict:
         raise ValueError(
@@ -211,7 +211,7 @@ def read_adam(
                 check_shape(param, role, tensor.shape, name, (shard_sizes[param],) if shard_sizes else None)
         state[param] = {"step": float(step)} | _own_shards(param, tensors, name)
     settings = read_settings(groups, state_dict["param_groups"], has_muon)
-    return SavedAdam(settings, state, extras, deepcopy(entries))
+    return SavedState(settings, state, extras, deepcopy(entries))
 
 
 def _check_one_form(entry: dict[str, Any], param: Tensor, name: Callable[[Tensor], str]) -> None:

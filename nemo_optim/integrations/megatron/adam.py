@@ -16,7 +16,7 @@ from nemo_optim.optimizer_utils import params_of
 from nemo_optim.optimizers.fused_adam import MegatronFusedAdam
 from nemo_optim.optimizers.masters import MasterPolicy, stored_master
 from nemo_optim.optimizers.moments import CONVERTED, copy_moments, widened
-from nemo_optim.optimizers.state_dicts import SavedAdam, read_adam
+from nemo_optim.optimizers.state_dicts import SavedState, read_state_dict
 from nemo_optim.parallel.model import NormScope
 
 _DECAY_MODES = ("adam_w_mode", "decoupled_weight_decay")
@@ -163,7 +163,7 @@ class PartAdam(MegatronFusedAdam):
                 state[index]["step"] = torch.tensor(float(group["step"]))
         return {"state": state, "param_groups": groups}
 
-    def read_state(self, state_dict: dict[str, Any]) -> SavedAdam:
+    def read_state(self, state_dict: dict[str, Any]) -> SavedState:
         """Check a state dict of torch's, apex's or Transformer Engine's Adam, and change nothing."""
         entries, saved_groups = state_dict["state"].values(), state_dict["param_groups"]
         # torch counts steps for each parameter. The others count them for each group that has parameters.
@@ -177,7 +177,7 @@ class PartAdam(MegatronFusedAdam):
         groups = [
             {k: v for k, v in g.items() if k not in _DECAY_MODES} | {"step": step} for g in saved_groups
         ]
-        saved = read_adam(
+        saved = read_state_dict(
             state_dict | {"param_groups": groups},
             self.param_groups,
             lambda weight: f"parameter {self.sources[weight].name!r}",

@@ -16,7 +16,7 @@ from nemo_optim.kernels.formats import range_of, shape_of
 from nemo_optim.optimizers.masters import MASTER_KEYS, master_form
 from nemo_optim.optimizers.moments import copy_moments
 from nemo_optim.optimizers.sharded.state import ShardedState
-from nemo_optim.optimizers.state_dicts import SavedAdam, check_shape, check_version, pair_up, read_adam
+from nemo_optim.optimizers.state_dicts import SavedState, check_shape, check_version, pair_up, read_state_dict
 from nemo_optim.parallel.buckets import BucketLayout
 from nemo_optim.parallel.collectives import gather_flat, gather_slices
 from nemo_optim.parallel.model import group_rank, group_size
@@ -85,7 +85,7 @@ def read_and_place(
     layout: BucketLayout,
     name: Callable[[Tensor], str],
     has_muon: bool,
-) -> SavedAdam:
+) -> SavedState:
     """Check a state dict, and assign its parameters to buckets. If it does not fit, nothing changes."""
     sizes, trial = None, layout.copy()
     if "shard" in state_dict:
@@ -93,7 +93,7 @@ def read_and_place(
         _check_regular(layout)
         list(pair_up(groups, state_dict["param_groups"]))
         sizes = _place_as_saved(trial, state_dict["shard"], name)
-    saved = read_adam(state_dict, groups, name, sizes, has_muon)
+    saved = read_state_dict(state_dict, groups, name, sizes, has_muon)
     if waiting := saved.state.keys() - set(layout.params):
         raise ValueError(f"{name(waiting.pop())} has no storage yet. Load the model's weights first")
     trial.place([p for p in reversed(layout.params) if p in saved.state or p.requires_grad])
@@ -124,7 +124,7 @@ def _place_as_saved(
     return {param: sum(size for _, size in own.get(param, [])) for param in layout.params}
 
 
-def load(state: ShardedState, saved: SavedAdam, full: bool) -> bool:
+def load(state: ShardedState, saved: SavedState, full: bool) -> bool:
     """Replace all state with checked entries, full or this rank's. Returns whether moments were converted."""
     entries = saved.state
     state.reset_for_load({param: master_form(entry) for param, entry in entries.items()})

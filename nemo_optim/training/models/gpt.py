@@ -1,8 +1,10 @@
 """Builds megatron-core's `GPTModel` for an `Architecture`. No other file names that class."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from megatron.core import parallel_state
@@ -105,9 +107,22 @@ def _compile_and_recompute(layer: Any, settings: ModelConfig) -> None:
     if granularity == "selective":
         attention.forward = recomputed(attention.forward, attention.forks_rng)
     if settings.compile:
-        layer.forward = torch.compile(layer.forward, dynamic=False)
+        layer.forward = _without_number(layer, torch.compile(layer.forward, dynamic=False))
     if granularity == "full":
         layer.forward = recomputed(layer.forward)
+
+
+def _without_number(layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide a layer's number from its compiled code, so that all layers share one graph.
+
+    megatron-core 0.21 reads the number to label a trace. torch would compile each layer anew, up to eight.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with patch.object(layer, "layer_number", 0):
+            return forward(*args, **kwargs)
+
+    return run
 
 
 def _transformer_config(

@@ -157,6 +157,9 @@ def refuse():
     shard.partition_dim = 0
     with pytest.raises(ValueError, match="tensor-parallel ranks passed different matrices"):
         muon(by_shape([shard]), **groups).step()
+    shard.data = torch.ones(4, 4)
+    with pytest.raises(ValueError, match="so must ns_dtype"):
+        DistributedMuon(by_shape([shard]), ns_dtype=("fp32", "bf16")[rank], **groups).step()
     for group in ({"use_muon": bool(rank)}, {"use_muon": True, "split_sizes": [2, 2] if rank else None}):
         with pytest.raises(ValueError, match="data-parallel ranks passed different"):
             muon([{"params": CPU.params((4, 4))} | group])

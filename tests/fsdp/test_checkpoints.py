@@ -3,6 +3,7 @@
 import copy
 import io
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -208,7 +209,7 @@ def test_dcp_cannot_drop_the_moments_by_loading_into_a_new_optimizer(ranks, tmp_
 
 class SkipsLayers(nn.Sequential):
     def forward(self, depth):
-        return sum(layer(torch.ones(4)).sum() for layer in list(self)[:depth])
+        return sum(layer(layer.weight.new_ones(4)).sum() for layer in list(self)[:depth])
 
 
 def skip_fsdp1_units(kind):
@@ -232,6 +233,32 @@ def skip_fsdp1_units(kind):
 def test_fsdp1_saves_a_model_with_layers_that_sometimes_or_never_ran(ranks, kind):
     expected = {"0.weight": 3, "0.bias": 3, "1.weight": 2, "1.bias": 2}
     assert ranks.run(2, skip_fsdp1_units, kind) == [expected] * 2
+
+
+def resume_fsdp1_shards(folder, kind):
+    """No weight has fewer rows than there are ranks, as DCP cannot load an empty `ShardedTensor`."""
+
+    def build(seed):
+        torch.manual_seed(seed)
+        layers = SkipsLayers(nn.Linear(4, 4), nn.Linear(4, 6))
+        model = FullyShardedDataParallel(layers.to(BF16), device_id=torch.device("cpu"), use_orig_params=True)
+        return SimpleNamespace(model=model, optimizer=OPTIMIZERS[kind](model.parameters()))
+
+    def step(run):
+        run.model(2).square().backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        return run
+
+    save(first := step(build(0)), folder)
+    runs = step(first), step(load(build(1), folder))
+    ours, resumed = (get_state_dict(run.model, run.optimizer, options=FULL) for run in runs)
+    assert_same((resumed[0], resumed[1]["state"]), (ours[0], ours[1]["state"]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dcp_resume_of_fsdp1s_shards_is_exact(ranks, tmp_path, kind):
+    ranks.run(2, resume_fsdp1_shards, tmp_path, kind)
 
 
 def move_by_assignment(state, key, device):

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from nemo_optim.training.reporting.metrics import MEASURED
 from tests.training.small import small_arguments
 
 JOB = ("--nodes=2", "scripts/train.sbatch")
@@ -51,6 +50,8 @@ def brief(cluster, checkout):
 
 
 def curve(folder):
+    from nemo_optim.training.reporting.metrics import MEASURED
+
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in row.items() if key not in MEASURED} for row in rows]
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     ("argument", "code", "expected"),
     [
-        ("--help", 0, "megatron_fused_adam, novograd"),
+        ("--help", 0, "megatron_fused_adam, muon, novograd"),
         ("--cfg=job", 0, "name: megatron_fused_adam"),
         ("optim.lrr=1", 1, "optim.lr?"),
         ("trainer.gradient_clip_val=-1", 1, "0 or more"),

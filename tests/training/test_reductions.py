@@ -99,7 +99,8 @@ def test_the_rule_is_the_documented_one():
         from nemo_optim.training.models import memory
 
         parameters, tokens = sum(param.numel() for param in trainer.model.parameters()), 4 * 16
-        needed = parameters * (2 + 4 + (4 + 12) / 8) + tokens * (17 * 32 * 2 + 256 * (2 + 8))
+        loss = tokens * 256 * (2 + 4) + 256 * 32 * 4
+        needed = parameters * (2 + 4 + (4 + 12) / 8) + tokens * 17 * 32 * 2 + loss
         for room, fits in ((needed / 0.75 + 1, True), (needed / 0.75 - 1, False)):
             with patch.object(memory, "device_bytes", return_value=room):
                 assert (

@@ -6,7 +6,7 @@ megatron-core lays out a whole run at once, in an order that changes with the ru
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -76,7 +76,7 @@ class _Source:
         self._datasets = [_open(shard.pair) for shard in stream.shards]
         self._starts = [0, *accumulate(shard.tokens for shard in stream.shards)]
         self._windows, self._offsets = count_windows(len(stream.span), seq_length)
-        self._epoch: tuple[tuple[int, int], Any] | None = None
+        self._epoch: tuple[tuple[int, int], tuple[int, Any]] | None = None
 
     def __len__(self) -> int:
         return _BLEND_PERIOD
@@ -87,8 +87,9 @@ class _Source:
         if cached is None or cached[0] != (seed, epoch):
             cached = self._epoch = None  # frees its indices before the next are built
             cached = self._epoch = (seed, epoch), self._shuffle(seed, epoch)
-        sample = cached[1][index]
-        return np.append(sample["tokens"].numpy(), sample["labels"].numpy()[-1])
+        offset, order = cached[1]
+        start = offset + int(order[index]) * self._seq_length
+        return self._read(start, start + self._seq_length + 1)
 
     def val_sample(self, count: int | None, position: int) -> Samples:
         return read_val_sample(self._read, self._stream.span, self._seq_length, count, position)
@@ -103,14 +104,20 @@ class _Source:
             start += length
         return np.concatenate(parts, dtype=np.int64)
 
-    def _shuffle(self, seed: int, epoch: int) -> Any:
-        """Build an epoch: cut the training tokens into windows from a random offset, and shuffle them."""
+    def _shuffle(self, seed: int, epoch: int) -> tuple[int, Any]:
+        """Cut an epoch into windows from a random offset. Returns that offset, and the windows' order.
+
+        Only the order is kept: `GPTDataset` would build masks for each sample, and hold up the main thread.
+        """
         offset, order = map(int, np.random.SeedSequence([seed, self._number, epoch]).generate_state(2))
-        start = offset % self._offsets
-        span = _Span(self._read, start, start + self._windows * self._seq_length + 1)
-        sequences = np.arange(len(span.sequence_lengths), dtype=np.int32)
+        tokens = self._windows * self._seq_length + 1
+        lengths = np.diff([*range(0, tokens, _LONGEST_SEQUENCE), tokens]).astype(np.int32)
+        sequences = np.arange(len(lengths), dtype=np.int32)
         settings = _settings(order, self._seq_length, self._vocab_size)
-        return GPTDataset(span, None, sequences, None, Split.train, settings)
+        dataset = GPTDataset(
+            SimpleNamespace(sequence_lengths=lengths), None, sequences, None, Split.train, settings
+        )
+        return offset % self._offsets, dataset.shuffle_index
 
 
 def _open(pair: IndexedFiles) -> Any:
@@ -121,20 +128,6 @@ def _open(pair: IndexedFiles) -> Any:
         for path in (pair.idx, pair.bin):
             path.stat()  # megatron-core would only assert that they exist
         return IndexedDataset(str(pair.prefix))
-
-
-class _Span:
-    """Part of a stream, in the form of an `IndexedDataset`. megatron-core splits only between documents."""
-
-    def __init__(self, read: Callable[[int, int], Samples], start: int, stop: int) -> None:
-        self._read = read
-        self._edges = [*range(start, stop, _LONGEST_SEQUENCE), stop]
-        self.sequence_lengths = np.diff(self._edges).astype(np.int32)
-
-    def get(self, index: int, offset: int = 0, length: int | None = None) -> Samples:
-        start = self._edges[index] + offset
-        stop = self._edges[index + 1] if length is None else start + int(length)
-        return self._read(start, stop)
 
 
 def _settings(seed: int, seq_length: int, vocab_size: int) -> Any:

@@ -40,10 +40,11 @@ class _SigmoidGelu(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         linear = x.new_full((), _LINEAR)
         sigmoid = torch.addcmul(linear, x, x, value=_CUBIC).mul_(x).sigmoid_()
+        output = sigmoid * x
         if ctx.needs_input_grad[0]:
-            slope = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(x).mul_(sigmoid)
+            slope = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(output)
             ctx.save_for_backward(slope.lerp_(x.new_ones(()), sigmoid))
-        return sigmoid.mul_(x)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -76,6 +76,6 @@ def test_steps_give_the_tokens_so_far_and_the_time_left(train, monkeypatch, tmp_
     run = train("exp_manager.explicit_log_dir=run", "trainer.max_steps=8", "model.global_batch_size=16")
     run.folder = tmp_path / "run"
     assert run.column("consumed_tokens") == [64, 128, *(128 + 256 * step for step in range(1, 7))]
-    ends = [line.partition("tokens/s  ")[2] for line in run.out.splitlines() if line.startswith("step")]
+    ends = [line.partition("GiB  ")[2] for line in run.out.splitlines() if line.startswith("step")]
     assert ends[:3] == ["384 tokens", "640 tokens  1:06:40 left", "896 tokens  50:00 left"]
     assert ends[-1].startswith("1.66k tokens  val loss")

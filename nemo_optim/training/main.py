@@ -186,15 +186,13 @@ def _launch(config: Config, world: World | None, corpus: data.Corpus) -> int:
 def _train_rank(config: Config, corpus: data.Corpus, world: World) -> int:
     """Take a device, lock the run folder, join the process group and train."""
     from nemo_optim.kernels.gpu.setup import use_local_cache
-    from nemo_optim.training.launch.device import keep_freed_memory, pick_device
+    from nemo_optim.training.launch.device import pick_device
     from nemo_optim.training.launch.process_groups import process_group
 
     accelerator, timeout = config.trainer.accelerator, config.trainer.distributed_timeout_minutes
     stop, device = StopRequest(max_seconds(config.trainer)), pick_device(world, accelerator)
     if device.type == "cuda":
         use_local_cache()  # before importing megatron-core and Transformer Engine, which use Triton too
-    else:
-        keep_freed_memory()
     with closing(RunFolder(Path(config.exp_manager.explicit_log_dir or "").expanduser())) as folder:
         if world.rank == 0:
             folder.lock_if_present()

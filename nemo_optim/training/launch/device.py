@@ -1,7 +1,5 @@
 """Picks each rank's device, and checks that a job got the GPUs that it asked for."""
 
-import ctypes
-import platform
 import socket
 from contextlib import suppress
 
@@ -17,8 +15,6 @@ from nemo_optim.training.launch.rendezvous import exchange
 from nemo_optim.training.launch.world import World
 
 _USE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
-_MALLOPT = {-1: 256 << 20, -3: 32 << 20}
-"""M_TRIM_THRESHOLD, and the largest M_MMAP_THRESHOLD that glibc takes."""
 
 
 def pick_device(world: World, accelerator: str = "auto") -> torch.device:
@@ -26,13 +22,6 @@ def pick_device(world: World, accelerator: str = "auto") -> torch.device:
     if accelerator == "cpu" or not (gpus := count_gpus()):
         return torch.device("cpu")
     return torch.device("cuda", world.local_rank % gpus if world.step else world.local_rank)
-
-
-def keep_freed_memory() -> None:
-    """Make glibc keep freed blocks. If it gives them back, their pages fault again in every step."""
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in _MALLOPT.items():
-            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def require_gpus(accelerator: str, ranks_on_node: int) -> None:

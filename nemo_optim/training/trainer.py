@@ -121,13 +121,13 @@ class Trainer:
         if not self.model.training:  # It visits every module.
             self.model.train()
         self.optimizer.zero_grad()
-        loss = self._forward_backward(progress.samples)
+        own_loss = self._forward_backward(progress.samples)
         if state.scaler is None:
             self.optimizer.step()
         else:
             state.scaler.step(self.optimizer)
             state.scaler.update()
-        loss, memory = self._over_ranks(loss)
+        loss, memory = self._over_ranks(own_loss)
         outcome = self.optimizer.last_step
         skipped = bool(outcome.skipped)
         if state.scheduler is not None and not skipped:

@@ -75,8 +75,8 @@ class SavedModel:
             }
             for run in plan.runs:
                 *half, first = run.our_index
-                rows = ours[tuple(half)].narrow(0, first, run.count)
-                tensors[run.theirs].narrow(0, run.their_first, run.count).copy_(rows)
+                rows = ours[tuple(half)].narrow(0, first, run.length)
+                tensors[run.theirs].narrow(0, run.their_first, run.length).copy_(rows)
             yield from ((key, t.t().contiguous() if plan.transposed else t) for key, t in tensors.items())
 
     def _load_tokenizer(self) -> Any:

@@ -15,7 +15,7 @@ class Rows(NamedTuple):
     their_first: int
     our_index: tuple[int, ...]
     """The first row's index in our full tensor. A gated MLP's has two numbers: gate or up, and the row."""
-    count: int
+    length: int
 
 
 class Conversion(NamedTuple):
@@ -27,7 +27,7 @@ class Conversion(NamedTuple):
         """Return the shapes of Transformers' tensors, before any transposition."""
         width = our_shape[len(self.runs[0].our_index) :]
         return {
-            name: (sum(run.count for run in self.runs if run.theirs == name), *width)
+            name: (sum(run.length for run in self.runs if run.theirs == name), *width)
             for name in dict.fromkeys(run.theirs for run in self.runs)
         }
 

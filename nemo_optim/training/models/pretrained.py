@@ -110,7 +110,7 @@ def _read_shard(stored: dict[str, Tensor], spec: ShardSpec, plan: Conversion) ->
         *half, first = run.our_index
         top, *left = spec.global_offset[len(half) :]
         rows = part[tuple(half)]
-        start, stop = max(first, top), min(first + run.count, top + len(rows))
+        start, stop = max(first, top), min(first + run.length, top + len(rows))
         if start < stop:
             source = stored[run.theirs].t() if plan.transposed else stored[run.theirs]
             source = source.narrow(0, run.their_first + start - first, stop - start)

@@ -71,14 +71,18 @@ def split_into_chunks(shape: Sequence[int], start: int, flat: Tensor) -> Iterato
         start, flat = start + size, flat[size:]
 
 
-def write_chunks(folder: Path, chunks: list[Chunk], group: ProcessGroup) -> list[Path]:
-    """Write CPU tensors and sync them to disk. Collective. Returns the files that this rank wrote."""
+def write_chunks(folder: Path, chunks: list[Chunk], group: ProcessGroup) -> None:
+    """Write CPU tensors and sync them to disk. Collective. The first rank may then rename the folder."""
     dcp.save(
         {},
         storage_writer=_Writer(folder, per_thread_copy_ahead=0),
         planner=_Saving(chunks),
         process_group=group,
     )
+
+
+def own_files(folder: Path, group: ProcessGroup) -> list[Path]:
+    """List the files that this rank wrote in `write_chunks`."""
     return [*folder.glob(f"__{group.rank()}_*"), *([folder / METADATA] if group.rank() == 0 else [])]
 
 

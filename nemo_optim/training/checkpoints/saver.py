@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from nemo_optim.checkpoint.dcp import Chunk, write_chunks
+from nemo_optim.checkpoint.dcp import Chunk, own_files, write_chunks
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.parallel.agreement import all_gather
 from nemo_optim.training.checkpoints.run_folder import FolderWatch
@@ -58,9 +58,9 @@ class AsyncSaver:
     def _write(self, step: int, chunks: list[Chunk], manifest: dict[str, Any]) -> None:
         partial, group = self._store.partial(step), self._group
         try:
-            files = write_chunks(partial, chunks, group)
+            write_chunks(partial, chunks, group)
             chunks.clear()
-            sums = all_gather({path.name: checksum(path) for path in files}, group)
+            sums = all_gather({path.name: checksum(path) for path in own_files(partial, group)}, group)
             if self._watch:
                 self._watch.check()
                 merged = {name: digest for part in sums for name, digest in part.items()}

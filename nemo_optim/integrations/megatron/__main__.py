@@ -59,7 +59,8 @@ class _Replacer:
 
 def _allow_narrow_moments(config_class: Any) -> None:
     """Hide the settings for narrow state from the config's checks, which demand Transformer Engine."""
-    check = config_class.__post_init__
+    method = "validate" if hasattr(config_class, "validate") else "__post_init__"  # new and old releases
+    check = getattr(config_class, method)
 
     def check_the_rest(config: Any) -> None:
         hidden = {name: getattr(config, name) for name in _PRECISION_SETTINGS}
@@ -67,7 +68,7 @@ def _allow_narrow_moments(config_class: Any) -> None:
         check(config)
         vars(config).update(hidden)
 
-    config_class.__post_init__ = check_the_rest
+    setattr(config_class, method, check_the_rest)
 
 
 def main(arguments: list[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import megatron.core
+import torch
 
 from nemo_optim.integrations.megatron.releases import check_release
 
@@ -36,8 +37,9 @@ def get_megatron_optimizer(config: Any, model_chunks: list[Any], *args: Any, **k
     """
     check_config(config)
     check_model(config, model_chunks)
-    # The Adam that Megatron builds never steps, so it need not be the one that this flag asks for.
+    # The Adam that Megatron builds never steps, so it need not be the one that these flags ask for.
     plain = copy.copy(config)
+    plain.exp_avg_dtype = plain.exp_avg_sq_dtype = torch.float32
     if config.use_precision_aware_optimizer:
         plain.use_precision_aware_optimizer, plain.main_grads_dtype = False, plain.main_params_dtype
     with patch.multiple(stock, **_PARTS):

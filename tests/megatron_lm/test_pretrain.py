@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from megatron.core.optimizer import OptimizerConfig
 
+from nemo_optim.integrations.megatron.__main__ import _allow_narrow_moments
 from tests.megatron_lm import pretrain_gpt
 from tests.megatron_lm.runs import ENVIRONMENT, FLAGS, FailedError, pretrain, read_run
 from tests.training.launch.test_spawn import TORCHRUN_ON_SOCKET
@@ -151,7 +153,9 @@ def test_the_launcher_runs_the_script_under_torchrun(straight, tmp_path):
     assert read_run(tmp_path, done.stdout, ours=True).steps == straight(2, f"--bf16 {SHARDED}")[0].steps
 
 
-def test_narrow_moments_follow_stock_and_resume_exactly(straight):
+def test_narrow_moments_follow_stock_and_resume_exactly(straight, monkeypatch):
+    monkeypatch.setattr(OptimizerConfig, "validate", OptimizerConfig.validate)  # to be restored
+    _allow_narrow_moments(OptimizerConfig)  # as the launcher does
     flags = f"--bf16 {SHARDED}"
     narrow = f"{flags} --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype fp8"
     run, load = straight(2, narrow)

@@ -54,7 +54,7 @@ class ClippingOptimizer(Optimizer):
     _step_supports_amp_scaling = True
     grads: LocalGrads
     oldest_format = 1
-    """The oldest format of state dict whose readers know this optimizer."""
+    """The lowest `format_version` that its state dicts may have, so that older releases refuse them."""
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: GradScaler | None = None) -> Any:

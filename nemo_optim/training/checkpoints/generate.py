@@ -13,8 +13,8 @@ from nemo_optim.training.launch.log_filters import quiet_transformers
 
 _NEW_TOKENS = 100
 _COLDEST = 1e-6
-"""A lower temperature counts as 0, since the logits over it may overflow."""
-_OURS = ("max_new_tokens", "num_return_sequences", "return_dict_in_generate", "cache_implementation")
+"""A lower temperature counts as 0, since dividing the logits by it may overflow."""
+_DROPPED = ("max_new_tokens", "num_return_sequences", "return_dict_in_generate", "cache_implementation")
 """The pretrained model's settings that do not suit one sample on a CPU."""
 
 
@@ -27,7 +27,7 @@ def generate(run: Path, prompt: str, max_new_tokens: int | None, temperature: fl
     saved = SavedModel(run)
     tokens = _encode(saved.tokenizer, prompt)
     count = _count_new_tokens(max_new_tokens, len(tokens), saved.architecture.max_position_embeddings)
-    settings = {key: value for key, value in saved.generation_settings.items() if key not in _OURS}
+    settings = {key: value for key, value in saved.generation_settings.items() if key not in _DROPPED}
     sampling = (
         {"do_sample": True, "temperature": temperature} if temperature >= _COLDEST else {"do_sample": False}
     )

@@ -115,7 +115,8 @@ def _compile_and_recompute(layer: Any, settings: ModelConfig) -> None:
 def _without_number(layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
     """Hide a layer's number from its compiled code, so that all layers share one graph.
 
-    megatron-core 0.21 reads the number to label a trace. torch would compile each layer anew, up to eight.
+    megatron-core 0.21 reads the number only to label a profiler's trace. torch would then compile a graph for
+    each layer, and run the layers past its limit of recompilations uncompiled.
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ def require_memory(config: Config, model: Architecture, dtype: torch.dtype, devi
     count = model.num_layers * model.layer_weights + embeddings * model.vocab_size * width
     # Options may narrow or offload an Adam's two moments, and other optimizers may have none.
     changed = any(re.search("dtype$|offload", key) and value not in _PLAIN for key, value in optim.items())
-    is_muon = optim["name"] == "muon"  # which keeps at least one fp32 moment
+    is_muon = optim["name"] == "muon"  # Muon keeps at least one fp32 moment per parameter.
     state = dtype.itemsize + (4 if is_muon else 8 if "adam" in optim["name"] and not changed else 0)
     shards = dist.get_world_size() // splits if is_muon or optim["name"].startswith("distributed") else 1
     needed = count / splits * (dtype.itemsize + (state / shards if config.trainer.max_steps else 0))

@@ -12,8 +12,11 @@ from torch.utils.checkpoint import checkpoint
 def recomputed(function: Callable[..., Any], forks_rng: bool = True) -> Callable[..., Any]:
     """Wrap a function so that autograd keeps only its arguments.
 
-    torch replays the device's own generator. The generators in megatron-core's RNG tracker are replayed here,
-    if the function `forks_rng` to them. `torch.compile` cannot trace that replay.
+    torch replays the device's own generator.
+
+    Args:
+        forks_rng: Whether the function draws from megatron-core's RNG tracker. Those generators are then
+            replayed here, which `torch.compile` cannot trace.
     """
 
     def contexts() -> tuple[Any, Any]:

@@ -75,7 +75,7 @@ def _describe_state(state: TrainState) -> str:
         return f"{state.config.optim['name']}'s own{masters}"
     names = dict.fromkeys(DTYPE_NAMES.get(moment, "uint8") for moment in optimizer.state_format)
     size, ranks = optimizer.state_bytes(dtype), getattr(optimizer, "distributed_size", 1)
-    if isinstance(optimizer, DistributedMuon):  # which has one fp32 moment fewer
+    if isinstance(optimizer, DistributedMuon):  # Muon keeps one fp32 moment, and Adam two.
         text = f"fp32 moments, {size - 4:g} bytes of state per parameter under Muon and {size:g} under Adam"
         return text + (f", divided among {ranks} ranks" if ranks > 1 else "")
     text = f"{' and '.join(names)} moments, {size:g} bytes of state per parameter"

@@ -69,10 +69,21 @@ def _read_generation_config(file: Path, config: dict[str, Any]) -> dict[str, Any
 
     If the file is missing or damaged, the model's config gives the end tokens, as in Transformers.
     """
-    with suppress(FileNotFoundError, ValueError):
-        if isinstance(settings := json.loads(file.read_bytes()), dict):
-            return settings
+    if (settings := _read_json_object(file)) is not None:
+        return settings
     return {} if (ends := config.get("eos_token_id")) is None else {"eos_token_id": ends}
+
+
+def has_damaged_generation_config(name: str) -> bool:
+    file = fetch_pretrained(name, "config.json", GENERATION_CONFIG) / GENERATION_CONFIG
+    return file.exists() and _read_json_object(file) is None
+
+
+def _read_json_object(file: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(values := json.loads(file.read_bytes()), dict):
+            return values
+    return None
 
 
 def fetch_pretrained(name: str, *patterns: str) -> Path:

@@ -12,7 +12,12 @@ from nemo_optim.training.config.families import why_not_exportable
 from nemo_optim.training.config.hydra_glue import CONF, read_yaml
 from nemo_optim.training.config.layout import resolve_layout
 from nemo_optim.training.config.paths import METRICS, default_folder, experiment_folder, is_requeued
-from nemo_optim.training.config.pretrained import read_architecture, resolve_architecture
+from nemo_optim.training.config.pretrained import (
+    GENERATION_CONFIG,
+    has_damaged_generation_config,
+    read_architecture,
+    resolve_architecture,
+)
 from nemo_optim.training.config.schema import (
     ACTIVATIONS,
     Config,
@@ -115,6 +120,11 @@ def resolve_pretrained(config: Config, explicit: Collection[str], default: dict[
         return
     source = read_architecture(name)
     _refuse_differences(model, source, explicit)
+    if has_damaged_generation_config(name):
+        warn(
+            f"the {GENERATION_CONFIG} of model.init_from={name} is not a JSON object, so an export keeps "
+            "only the end tokens in its config.json. Save or download it again to keep its other settings."
+        )
     before = [getattr(model, key) for key in SHAPE_KEYS]
     for key in SHAPE_KEYS:
         setattr(model, key, getattr(source, key))

@@ -8,8 +8,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from nemo_optim.cli import main as command
+from nemo_optim.training.config.architecture import SHAPE_KEYS
+from nemo_optim.training.config.hydra_glue import compose_config
 from nemo_optim.training.config.layout import resolve_layout
 from nemo_optim.training.config.pretrained import read_architecture
+from nemo_optim.training.config.resolve import resolve_pretrained
 from nemo_optim.training.data.tokenizer import load_tokenizer
 from nemo_optim.training.errors import ConfigError
 from tests.support.targets import assert_same
@@ -209,11 +212,13 @@ def test_a_tied_weight_that_is_stored_twice_must_be_equal(train, tmp_path):
 
 
 @pytest.mark.parametrize("text", [None, "", "null"])
-def test_without_generation_settings_the_config_gives_the_end_tokens(tmp_path, text):
+def test_without_generation_settings_the_config_gives_the_end_tokens(tmp_path, capsys, text):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": [2, 9]}))
     if text is not None:
         (tmp_path / "generation_config.json").write_text(text)
     assert read_architecture(str(tmp_path)).source["generation_config"] == {"eos_token_id": [2, 9]}
+    resolve_pretrained(compose_config([f"model.init_from={tmp_path}"]), (), dict.fromkeys(SHAPE_KEYS))
+    assert capsys.readouterr().err.count("is not a JSON object") == (text is not None)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,11 @@ def check_optim(block: dict[str, Any], max_steps: int) -> None:
             why = "steps by epochs, and the trainer has none" if name in EPOCH_SCHEDULERS else "is not known"
             problems.append(f"optim.sched.name={name} {why}. {suggest(name, per_step)}")
     refuse_all(problems)
+    if block["name"] == "muon" and "eps" in block:  # It may be left over from a file's Adam.
+        warn(
+            f"optim.eps={block['eps']} applies only to Muon's matrices. Adam's is optim.adam_eps, so rename "
+            "it if it was meant for Adam."
+        )
     if sched is not None:
         _try_schedule(sched, block["lr"], max_steps)
 

@@ -28,6 +28,16 @@ def test_a_mistake_is_reported_before_the_model_is_built(train, monkeypatch, arg
     assert [text for text in expected if text not in error] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "warns"), [("muon", "eps", True), ("muon", "adam_eps", False), ("adamw", "eps", False)]
+)
+def test_an_eps_that_adam_does_not_get_is_pointed_out(capsys, name, key, warns):
+    from nemo_optim.training.optim import check_optim
+
+    check_optim({"name": name, key: 1e-5}, 10)
+    assert ("Adam's is optim.adam_eps" in capsys.readouterr().err) == warns
+
+
 def test_warmup_stable_decay_can_be_extended_from_its_hold(train):
     recipe = (*WSD, "optim.lr=0.06", "optim.sched.min_lr=0.02", "exp_manager.explicit_log_dir=run0")
     train(*recipe, "+optim.sched.hold_steps=3", "trainer.max_steps=4")

@@ -144,8 +144,7 @@ class Zero2Strategy(DDPStrategy):
             raise ValueError(f"A sharded checkpoint takes no storage_options or CheckpointIO. {_ONE_FILE}")
         optimizers: list[Any] = self.optimizers
         chunks = [chunk for number in numbers for chunk in sharded.own_chunks(optimizers[number], number)]
-        saved = [optimizers[number] for number in numbers]
-        version = 2 if any(o.state_format.is_quantized or o.oldest_format > 1 for o in saved) else 1
+        version = max(sharded.format_version(optimizers[number]) for number in numbers)
         folders.save(
             (nemo_name(path) if self._nemo_keeps(path) else path) / MAIN, checkpoint, chunks, version
         )

@@ -36,6 +36,11 @@ def placeholder(optimizer: AdamBase, number: int) -> Placeholder:
     return {"param_groups": optimizer.save_groups(), SHARDED: {"optimizer": number, "shapes": shapes}}
 
 
+def format_version(optimizer: AdamBase) -> int:
+    """Return the oldest format of folder that can hold an optimizer's chunks."""
+    return 2 if optimizer.state_format.is_quantized or optimizer.has_muon else 1
+
+
 def own_chunks(optimizer: AdamBase, number: int) -> list[Chunk]:
     """Return the chunks that this rank saves, on the CPU. Only the first replica of a slice saves it."""
     shards = [] if group_rank(optimizer.state_replicas) else optimizer.state_shards()

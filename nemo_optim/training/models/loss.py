@@ -13,11 +13,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.training.models.compat import matmul_dtype
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-"""The most logits in a chunk. A GPU's is larger, as each chunk adds to the whole weight's gradient."""
+CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**29}
+"""The size of a chunk's logits. Smaller chunks are slower, as each adds to the whole weight's gradient."""
+_PIECE_LOGITS = {"cpu": 2**20, "cuda": 2**28}
+"""The softmax takes this many of a chunk's logits at a time, in fp32. On a CPU they stay in the cache."""
 _CONVERTED_ROWS = 2048
+"""How many rows of the weight, or of its gradient, a CPU converts to fp32 at a time."""
 
 
 class Targets(NamedTuple):
@@ -40,7 +44,7 @@ class ChunkedLoss:
 
     def __init__(self, vocab_size: int, sequence_parallel: bool, compiled: bool) -> None:
         self._vocab_size, self._sequence_parallel = vocab_size, sequence_parallel
-        self._exponentiate: Callable[..., Any] = torch.compile(_exponentiate) if compiled else _exponentiate
+        self._log_sum_exp: Callable[..., Any] = torch.compile(_log_sum_exp) if compiled else _log_sum_exp
         self._differentiate: Callable[..., Any] = (
             torch.compile(_differentiate) if compiled else _differentiate
         )
@@ -63,33 +67,41 @@ class ChunkedLoss:
         first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
         hidden, rows = hidden.to(dtype), max(0, self._vocab_size - first)
         labels, weights = targets.labels.t().flatten() - first, targets.weights.t().flatten()
-        count = min(math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS[hidden.device.type]), len(hidden))
+        count = math.ceil(len(hidden) * len(weight) * dtype.itemsize / CHUNK_BYTES[hidden.device.type])
         losses, hidden_grads, weight_grad = [], [], None
-        for part, label, factor in zip(
-            *(t.tensor_split(count) for t in (hidden, labels, weights)), strict=True
-        ):
+        for part, label, factor in _split(math.ceil(len(hidden) / count), hidden, labels, weights):
             logits = _project(part, weight)
             if rows < len(weight):
                 logits[:, rows:] = -math.inf
             is_local, column = (label >= 0) & (label < len(weight)), label.clamp(0, len(weight) - 1)[:, None]
             chosen = torch.where(is_local, logits.gather(1, column)[:, 0].float(), 0)
-            exps, peak, log_sum = self._exponentiate(logits)
+            peak, log_sum = torch.cat([self._log_sum_exp(piece) for (piece,) in _pieces(logits)], dim=1)
             log_sum, chosen = _over_tensor_ranks(log_sum, chosen)
             losses.append(log_sum - chosen)
             if with_grads:
                 scale = factor * targets.loss_grad
-                logits = self._differentiate(
-                    exps, scale * (peak - log_sum).exp(), column, scale * is_local, dtype
-                )
+                self._to_gradient(logits, peak, scale * (peak - log_sum).exp(), column, scale * is_local)
                 hidden_grads.append(_project_back(logits, weight))
                 weight_grad = _add_product(weight_grad, logits.t(), part)
-            del logits, exps  # before the next chunk's are allocated
+            del logits  # before the next chunk's are allocated
         loss = torch.where(weights == 0, 0, torch.cat(losses) * weights).sum()
         return loss, [] if weight_grad is None else [torch.cat(hidden_grads), weight_grad]
 
+    def _to_gradient(self, logits: Tensor, *per_token: Tensor) -> None:
+        for piece in _pieces(logits, *per_token):
+            self._differentiate(*piece)
+
+
+def _pieces(logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return _split(math.ceil(_PIECE_LOGITS[logits.device.type] / logits.size(1)), logits, *per_token)
+
+
+def _split(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
 
 def _project(hidden: Tensor, weight: Tensor) -> Tensor:
-    logits = hidden.new_empty(len(hidden), len(weight))
+    logits = with_huge_pages(hidden.new_empty(len(hidden), len(weight)))
     for rows, block in _blocks(weight, hidden.dtype):
         torch.mm(hidden, block.t(), out=logits[:, rows])
     return logits
@@ -107,22 +119,21 @@ def _blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]
         yield slice(start, start + size), weight[start : start + size].to(dtype)
 
 
-def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return exp(logits - peak) in fp32, and each row's peak and log-sum-exp. It overwrites fp32 logits."""
-    wide = logits.float()
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    """Return each token's highest logit and its log-sum-exp, stacked, in fp32."""
+    wide = logits.to(torch.float32, copy=True)
     peak = wide.amax(1).clamp(min=torch.finfo(torch.float32).min)  # A rank may hold only padding.
-    exps = wide.sub_(peak[:, None]).exp_()
-    return exps, peak, peak + exps.sum(1).log()
+    return torch.stack([peak, peak + wide.sub_(peak[:, None]).exp_().sum(1).log()])
 
 
-def _differentiate(
-    exps: Tensor, scale: Tensor, column: Tensor, label_scale: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """Turn `exps` into the logits' gradient, which is the softmax less one at the label."""
-    if torch.compiler.is_compiling():  # One pass, where the scatter would write all of `exps` in fp32 first.
-        is_label = torch.arange(exps.size(1), device=exps.device) == column
-        return (exps * scale[:, None] - is_label * label_scale[:, None]).to(dtype)
-    return exps.mul_(scale[:, None]).scatter_add_(1, column, -label_scale[:, None]).to(dtype)
+def _differentiate(logits: Tensor, peak: Tensor, scale: Tensor, column: Tensor, label_scale: Tensor) -> None:
+    """Overwrite the logits with their gradient, which is the softmax less one at the label."""
+    softmax = logits.float().sub_(peak[:, None]).exp_().mul_(scale[:, None])
+    if torch.compiler.is_compiling():  # One pass, where the scatter would write the softmax in fp32 first.
+        is_label = torch.arange(logits.size(1), device=logits.device) == column
+        logits.copy_(softmax - is_label * label_scale[:, None])
+    else:
+        logits.copy_(softmax.scatter_add_(1, column, -label_scale[:, None]))
 
 
 def _over_tensor_ranks(log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,8 +150,13 @@ def _over_tensor_ranks(log_sum: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Add a matrix product to a sum, which is in fp32 from its second term on."""
     if total is None:
-        return left @ right
-    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
+        return torch.mm(left, right, out=with_huge_pages(left.new_empty(len(left), right.size(1))))
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    total = total.float()
+    for sums, rows in _split(_CONVERTED_ROWS if total.is_cpu else len(total), total, left):
+        sums.add_(rows @ right)
+    return total
 
 
 class _WithKnownGrads(torch.autograd.Function):

@@ -12,14 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.training.small import Layout, opened, small_config
 
 ROWS, WIDTH, BATCH, LENGTH = 48, 4, 3, 10
+CHUNK_BYTES = 800
 
 
 class LargestTensor(TorchDispatchMode):
-    size = 0
+    nbytes = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        self.nbytes = max(self.nbytes, result.nbytes if isinstance(result, torch.Tensor) else 0)
         return result
 
 
@@ -46,7 +47,8 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
             )
         largest = LargestTensor()
         with (
-            patch.dict(loss.CHUNK_LOGITS, cpu=200),
+            patch.dict(loss.CHUNK_BYTES, cpu=CHUNK_BYTES),
+            patch.dict(loss._PIECE_LOGITS, cpu=100),
             patch.object(compat, "SLOW_ON_CPU", [torch.bfloat16]),
             patch.object(loss, "_CONVERTED_ROWS", 20),
         ):
@@ -55,7 +57,8 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
             (result := function(*own, targets)).backward(torch.tensor(grad))
             with torch.no_grad():
                 assert function(*own, targets) == result
-    assert largest.size <= 200 < BATCH * LENGTH * ROWS / ranks
+    # A 16-bit chunk fills the limit, so this also fails if one is converted to fp32 whole.
+    assert largest.nbytes <= CHUNK_BYTES < BATCH * LENGTH * ROWS * dtype.itemsize / ranks
     assert result.item() == pytest.approx(expected.item(), rel=tolerance, abs=0)
     for tensor, oracle in zip(own, (whole[0].grad, whole[1].grad.chunk(ranks)[rank]), strict=True):
         torch.testing.assert_close(

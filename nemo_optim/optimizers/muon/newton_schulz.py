@@ -19,14 +19,16 @@ def orthogonalize(matrices: Tensor, coefficients: Sequence[float], steps: int, e
     """
     # By rows first, since a CPU adds up a long norm one term at a time, and loses the later ones.
     rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
-    x = matrices.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _LEAST_EPS)))
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=max(eps, _LEAST_EPS))
+    x = matrices.div_(norms.to(matrices.dtype))  # With two dtypes, a CPU would make fp32 copies.
     short, long = sorted(x.shape[1:])
     # Each step that shares a Gram matrix saves 2 products with the long side, and adds 3 with the short one.
     shares = 2 * long > 3 * short and _multiplies_in_full_fp32(x)
     stride = _STEPS_PER_GRAM if shares else 1
+    x = x.squeeze(0)  # In a batch of one, a CPU's bf16 product would first copy its transposed operand.
     for done in range(0, steps, stride):
         x = _iterate(x, coefficients, min(stride, steps - done))
-    return x
+    return x.view(matrices.shape)
 
 
 def _multiplies_in_full_fp32(x: Tensor) -> bool:
@@ -37,16 +39,17 @@ def _multiplies_in_full_fp32(x: Tensor) -> bool:
 
 def _iterate(x: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:
     """Take some steps from one Gram matrix. After a step by the polynomial P, the next one is P A P."""
-    (a, b, c), tall = coefficients, x.size(1) > x.size(2)
+    (a, b, c), tall = coefficients, x.size(-2) > x.size(-1)
+    add_product = torch.addmm if x.dim() == 2 else torch.baddbmm
     gram = x.mT @ x if tall else x @ x.mT
-    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor = add_product(gram, gram, gram, beta=b, alpha=c)
     if steps == 1:  # Adding `a` to the diagonal would round its other terms away in bf16.
-        return torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
-    factor.diagonal(dim1=1, dim2=2).add_(a)
+        return add_product(x, x, factor, beta=a) if tall else add_product(x, factor, x, beta=a)
+    factor.diagonal(dim1=-2, dim2=-1).add_(a)
     product = factor
     for _ in range(steps - 1):
         gram = factor @ gram @ factor.mT
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
+        factor = add_product(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=-2, dim2=-1).add_(a)
         product = factor @ product
     return x @ product.mT if tall else product @ x

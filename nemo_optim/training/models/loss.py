@@ -92,6 +92,12 @@ class ChunkedLoss:
             self._differentiate(*piece)
 
 
+def loss_bytes(tokens: int, rows: float, width: int, dtype: torch.dtype, device: torch.device) -> float:
+    """Estimate the loss's memory: a chunk of logits, and in fp32 a piece of it and the weight's gradient."""
+    chunk = min(tokens * rows * matmul_dtype(dtype, device).itemsize, CHUNK_BYTES[device.type])
+    return chunk + 4 * min(tokens * rows, _PIECE_LOGITS[device.type]) + 4 * rows * width
+
+
 def _pieces(logits: Tensor, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return _split(math.ceil(_PIECE_LOGITS[logits.device.type] / logits.size(1)), logits, *per_token)
 

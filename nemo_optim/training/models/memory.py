@@ -17,7 +17,7 @@ from nemo_optim.training.config.architecture import Architecture
 from nemo_optim.training.config.schema import Config, ModelConfig
 from nemo_optim.training.errors import SPREAD_MODEL, ConfigError
 from nemo_optim.training.models.gpt import LanguageModel
-from nemo_optim.training.models.loss import CHUNK_BYTES
+from nemo_optim.training.models.loss import loss_bytes
 
 _USABLE = 0.75
 """The rest is left for communication buffers, the allocator's waste and the error of the estimate."""
@@ -68,8 +68,7 @@ def activation_bytes(settings: ModelConfig, model: Architecture, weight: torch.T
 
     For each token, a layer keeps 5 vectors of the model's width, which only sequence parallelism splits.
     Tensor parallelism splits the rest: 4 of attention's width, and 2 of the MLP's, or 4 with a gate. A
-    pipeline's first stage holds as many micro-batches as there are stages, which comes to all the layers. The
-    loss holds a chunk of logits, at most that chunk again in fp32, and the output weight's gradient in fp32.
+    pipeline's first stage holds as many micro-batches as there are stages, which comes to all the layers.
     """
     ranks, tokens = settings.tensor_model_parallel_size, settings.micro_batch_size * settings.seq_length
     width = model.hidden_size / (ranks if settings.sequence_parallel else 1)
@@ -80,8 +79,7 @@ def activation_bytes(settings: ModelConfig, model: Architecture, weight: torch.T
     layer = 5 * width + split / ranks
     recomputes = settings.activations_checkpoint_granularity == "full"
     layers = layer + model.num_layers * width if recomputes else model.num_layers * layer
-    logits = min(tokens * model.vocab_size / ranks, CHUNK_BYTES[weight.device.type] / weight.itemsize)
-    loss = logits * (weight.itemsize + 4) + 4 * model.vocab_size * model.hidden_size / ranks
+    loss = loss_bytes(tokens, model.vocab_size / ranks, model.hidden_size, weight.dtype, weight.device)
     return tokens * layers * weight.itemsize + loss
 
 

@@ -57,6 +57,8 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
             (result := function(*own, targets)).backward(torch.tensor(grad))
             with torch.no_grad():
                 assert function(*own, targets) == result
+                _, (_, summed) = function.compute(own[0].flatten(0, 1), own[1], targets, with_grads=True)
+    assert summed.dtype == torch.float32
     # A 16-bit chunk fills the limit, so this also fails if one is converted to fp32 whole.
     assert largest.nbytes <= CHUNK_BYTES < BATCH * LENGTH * ROWS * dtype.itemsize / ranks
     assert result.item() == pytest.approx(expected.item(), rel=tolerance, abs=0)
@@ -73,6 +75,7 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
         (2, 45, torch.float32, 1e-6, True),
         pytest.param(2, 20, torch.float32, 1e-6, False, id="a rank with only padding"),
         (2, 48, torch.float16, 4e-3, False),
+        pytest.param(1, 45, torch.float16, 4e-3, True, id="compiled in 16 bits, as on a GPU"),
         pytest.param(1, 45, torch.bfloat16, 4e-3, False, id="multiplied in fp32"),
     ],
     ids=str,

@@ -39,17 +39,19 @@ def check_stepped(run):
 
 
 def follows_adamw(folder):
-    fp32 = {"model.torch_dtype": "float32"}
+    # By default FSDP2 would compute in bf16, where a weight's last bit can change how it is rounded.
+    policy = {f"distributed.mp_policy.{name}_dtype": "float32" for name in ("param", "reduce", "output")}
+    fp32 = {"model.torch_dtype": "float32"} | policy
     stock, ours = run_recipe(folder / "adamw", fp32), run_recipe(folder / "fp32", fp32 | OURS)
     check_stepped(ours)
     assert type(stock.optimizer) is torch.optim.AdamW
     for name in ("loss", "grad_norm", "lr"):
-        assert_close(ours.column(name), stock.column(name), rtol=1e-3, atol=0)
+        assert_close(ours.column(name), stock.column(name), rtol=1e-5, atol=0)
     errors = {
         key: float((ours.shards(key) - stock.shards(key)).norm() / stock.shards(key).norm())
         for key in ("weight", "exp_avg", "exp_avg_sq")
     }
-    assert max(errors.values()) < 1e-3, errors
+    assert max(errors.values()) < 1e-5, errors
     return f"fp32 weights and moments are within {max(errors.values()):.0e} of those of torch's AdamW"
 
 

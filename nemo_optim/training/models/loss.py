@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_optim.kernels.cpu.huge_pages import with_huge_pages
 from nemo_optim.training.models.compat import matmul_dtype
 
-CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**29}
+_CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**29}
 """The size of a chunk's logits. Smaller chunks are slower, as each adds to the whole weight's gradient."""
 _PIECE_LOGITS = {"cpu": 2**20, "cuda": 2**28}
 """The softmax takes this many of a chunk's logits at a time, in fp32. On a CPU they stay in the cache."""
@@ -67,7 +67,7 @@ class ChunkedLoss:
         first = parallel_state.get_tensor_model_parallel_rank() * len(weight)
         hidden, rows = hidden.to(dtype), max(0, self._vocab_size - first)
         labels, weights = targets.labels.t().flatten() - first, targets.weights.t().flatten()
-        count = math.ceil(len(hidden) * len(weight) * dtype.itemsize / CHUNK_BYTES[hidden.device.type])
+        count = math.ceil(len(hidden) * len(weight) * dtype.itemsize / _CHUNK_BYTES[hidden.device.type])
         losses, hidden_grads, weight_grad = [], [], None
         for part, label, factor in _split(math.ceil(len(hidden) / count), hidden, labels, weights):
             logits = _project(part, weight)
@@ -88,13 +88,17 @@ class ChunkedLoss:
         return loss, [] if weight_grad is None else [torch.cat(hidden_grads), weight_grad]
 
     def _to_gradient(self, logits: Tensor, *per_token: Tensor) -> None:
+        """Overwrite a chunk's logits. The pieces are views, so none may outlive this call."""
         for piece in _pieces(logits, *per_token):
             self._differentiate(*piece)
 
 
 def loss_bytes(tokens: int, rows: float, width: int, dtype: torch.dtype, device: torch.device) -> float:
-    """Estimate the loss's memory: a chunk of logits, and in fp32 a piece of it and the weight's gradient."""
-    chunk = min(tokens * rows * matmul_dtype(dtype, device).itemsize, CHUNK_BYTES[device.type])
+    """Estimate the loss's memory on a rank whose part of the output weight has the shape [rows, width].
+
+    It holds one chunk of logits, an fp32 copy of one piece of that chunk, and the weight's gradient in fp32.
+    """
+    chunk = min(tokens * rows * matmul_dtype(dtype, device).itemsize, _CHUNK_BYTES[device.type])
     return chunk + 4 * min(tokens * rows, _PIECE_LOGITS[device.type]) + 4 * rows * width
 
 

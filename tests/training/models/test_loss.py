@@ -47,7 +47,7 @@ def compare(config, vocab_size, dtype, tolerance, compiled):
             )
         largest = LargestTensor()
         with (
-            patch.dict(loss.CHUNK_BYTES, cpu=CHUNK_BYTES),
+            patch.dict(loss._CHUNK_BYTES, cpu=CHUNK_BYTES),
             patch.dict(loss._PIECE_LOGITS, cpu=100),
             patch.object(compat, "SLOW_ON_CPU", [torch.bfloat16]),
             patch.object(loss, "_CONVERTED_ROWS", 20),
